@@ -1,0 +1,5 @@
+"""`python -m tuneline`."""
+
+from tuneline.cli.main import main
+
+main()

@@ -1,0 +1,171 @@
+"""Read a config from a YAML file or a run folder, and apply overrides."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+
+from tuneline.config import problems
+from tuneline.config.paths import anchor
+from tuneline.config.schema import Config, merge
+from tuneline.errors import ConfigError, Finding
+
+FROZEN_CONFIG = "tuneline.json"
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000  # After aliases are expanded.
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+class _DatesStayText(SafeConstructor):
+    pass
+
+
+_DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _DatesStayText
+    try:
+        parsed = reader.load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f":{mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise ConfigError(
+            f"{place}{line}: not valid YAML: {problem}.",
+            "Indent with spaces, and quote text that holds any of : # { [ *",
+        ) from None
+    values = [parsed]
+    for value in values:
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_VALUES:
+            raise ConfigError(f"{place}: holds over {MAX_VALUES:,} values.", "Check its aliases.")
+    return parsed
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a user's YAML or JSON file."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{path}: over 1 MB, too large for a config.", "Name the YAML file.")
+        raw = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text.", "Save it as UTF-8.") from None
+    if not isinstance(raw, dict):
+        raise ConfigError(
+            f"{path}: holds no `key: value` lines.", "A config needs model.base and data.train."
+        )
+    return raw
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"{override}: not an override.", "Write KEY=VALUE, as in train.steps=20.")
+    if key in ("name", "output", "data.separator", "model.revision") and text[:1] not in "\"'":
+        return key, None if text == "null" else text  # `007` and `{eos}` are text here.
+    return key, parse_yaml(text, key)
+
+
+def with_value(raw: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """`raw` with the dotted key set. A stage is addressed by its name or its position from 0."""
+    head, _, rest = key.partition(".")
+    if head == "sweep" and rest:
+        return merge(raw, {head: {rest: value}})
+    if head == "stages" and rest:
+        which, _, rest = rest.partition(".")
+        stages = list(raw.get("stages") or [])
+        for position, stage in enumerate(stages):
+            if isinstance(stage, dict) and which in (str(position), stage.get("name")):
+                stages[position] = with_value(stage, rest, value)
+                return {**raw, "stages": stages}
+        raise ConfigError(f"{key}: there is no stage {which}.", "Use a stage's name or position.")
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return merge(raw, value)
+
+
+def validate(raw: Mapping[str, Any], place: str = "") -> Config:
+    """A config from plain values whose paths are already absolute. Reports every fault at once."""
+    raw = {str(key): value for key, value in raw.items() if value is not None}
+    raw = {"model": {}, "data": {}, **raw}
+    stages = raw.get("stages")
+    if stages and isinstance(raw["data"], dict) and "train" not in raw["data"]:
+        try:
+            raw["data"] = {**raw["data"], "train": stages[0]["data"]["train"]}
+        except (LookupError, TypeError):
+            pass  # Validation names what is missing.
+    prefix = f"{place}: " if place else ""
+    found: list[Finding] = []
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as invalid:
+        found = problems.findings(invalid, prefix)
+    else:
+        found = _stage_findings(config, prefix)
+    ConfigError.raise_for(found)
+    return config
+
+
+# One set of processes trains all stages.
+_RUN_WIDE = ("device", "processes", "parallel", "precision", "deterministic", "tuned")
+
+
+def _stage_findings(config: Config, prefix: str) -> list[Finding]:
+    found = []
+
+    def error(message: str, fix: str) -> None:
+        found.append(Finding("config", "error", prefix + message, fix))
+
+    names = [keys.name for keys in config.stages]
+    for position, keys in enumerate(config.stages):
+        try:
+            config.stage(keys)
+        except ValidationError as invalid:
+            found += problems.findings(invalid, f"{prefix}stages.{keys.name}.")
+        if keys.name in names[:position]:
+            error(f"stages: two stages are named {keys.name}.", "Give each its own name.")
+        for key in sorted(keys.train.keys() & _RUN_WIDE):
+            error(f"stages.{keys.name}.train.{key}: holds for the whole run.", f"Set train.{key}.")
+    if config.start and config.start.stage not in names[1:]:
+        later = ", ".join(names[1:]) or "none"
+        error(f"start.stage: {config.start.stage} is not a later stage.", f"Later stages: {later}.")
+    return found
+
+
+def _read_frozen(folder: Path) -> dict[str, Any]:
+    try:
+        frozen = json.loads((folder / FROZEN_CONFIG).read_bytes())
+    except (OSError, ValueError):
+        raise ConfigError(
+            f"{folder}: not a run folder: it has no readable {FROZEN_CONFIG}.",
+            "Name a YAML config, or the folder OUTPUT/NAME of a run.",
+        ) from None
+    return {**frozen, "output": str(folder.parent), "name": folder.name}
+
+
+def load_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> Config:
+    """The config in a YAML file or a run folder.
+
+    `overrides` are strings such as "train.steps=20", or a mapping from dotted keys to values.
+    """
+    source = Path(os.path.abspath(os.path.expanduser(path)))
+    if source.is_dir():
+        raw = _read_frozen(source)
+    else:
+        written = {key: value for key, value in read_yaml(source).items() if value is not None}
+        raw = anchor({"name": source.stem, "output": "runs", **written}, source.parent)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in pairs:
+        raw = with_value(raw, key, anchor(value, Path.cwd(), key))
+    return validate(raw, os.fspath(path))

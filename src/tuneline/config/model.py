@@ -1,0 +1,58 @@
+"""The `model` and `export` sections."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tuneline.config.section import Section
+
+
+class Lora(Section):
+    rank: int = Field(16, ge=1)
+    """Rank of the adapter matrices."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by alpha / rank."""
+    dropout: float = Field(0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    targets: str | list[str] = "all-linear"
+    """Names of the modules to adapt."""
+    merge: bool = True
+    """Export merged weights; false exports the adapter."""
+
+
+class Model(Section):
+    base: str | None = None
+    """Hub id or folder of a causal or seq2seq model."""
+    revision: str | None = None
+    """Branch, tag or commit. It is resolved to a commit at first start and kept."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """Start from the base's weights, or from scratch."""
+    overrides: dict[str, Any] = {}
+    """Fields of the model's own config to change."""
+    class_: str | None = Field(None, alias="class")
+    """Your own model class, as `my_model.py:MyModel`. It may import the files beside it."""
+    tokenizer: str | None = None
+    """Hub id or folder of the tokenizer. Default: the base's."""
+    chat_template: str | None = None
+    """A .jinja file that replaces the tokenizer's template."""
+    add_tokens: list[str] = []
+    """Special tokens to add. The embeddings grow to hold them."""
+    lora: Lora | None = None
+    """Train a LoRA adapter instead of all weights."""
+    trust_remote_code: bool = False
+    """Allow Python code that comes with the model to run."""
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if not self.base and not (self.class_ and self.tokenizer):
+            raise ValueError(
+                "no model is named.\nSet model.base, or model.class with model.tokenizer."
+            )
+        return self
+
+
+class Export(Section):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Type of the exported weights. `auto`: the base checkpoint's, and fp32 from scratch."""
+    best: bool = False
+    """Export the weights with the lowest validation loss instead of the last."""

@@ -1,0 +1,52 @@
+"""Which config values are paths, and making them absolute."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tuneline.errors import ConfigError
+
+PATHS = {
+    "output",
+    "start.run",
+    "model.chat_template",
+    "model.class",
+    "model.weights",
+    "evaluate.include_path",
+}
+PATHS_OR_HUB_IDS = {
+    "model.base",
+    "model.tokenizer",
+    "data.train",
+    "data.train.path",
+    "data.validation",
+    "data.validation.path",
+}
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|py|gz)", re.IGNORECASE)
+VARIABLE = re.compile(r"\$(\w+|\{\w+\})")
+
+
+def anchor(value: Any, folder: Path, key: str = "") -> Any:
+    """`value`, found at the dotted `key`, with every path in it resolved against `folder`."""
+    key = re.sub(r"^(sweep(\.|$))?(stages(\.[^.]+(?=\.(data|train)))?(\.|$))?", "", key)
+    if isinstance(value, dict):
+        return {k: anchor(v, folder, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
+    if isinstance(value, list):
+        return [anchor(item, folder, key) for item in value]
+    if isinstance(value, Path):
+        value = str(value)
+    if not isinstance(value, str) or not value or key not in PATHS | PATHS_OR_HUB_IDS:
+        return value
+    for name in VARIABLE.findall(value):
+        if name.strip("{}") not in os.environ and not os.path.exists(folder / value):
+            raise ConfigError(
+                f"{key}: ${name} is not set in this shell.", "Set it, or write the path out."
+            )
+    expanded = os.path.expanduser(os.path.expandvars(value))
+    path = os.path.abspath(folder / expanded)
+    could_be_id = HUB_ID.fullmatch(expanded) and not DATA_FILE.fullmatch(expanded)
+    return (
+        expanded if key in PATHS_OR_HUB_IDS and could_be_id and not os.path.exists(path) else path
+    )

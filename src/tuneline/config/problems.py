@@ -1,0 +1,86 @@
+"""Turn pydantic's validation errors into findings that name the key and the fix."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tuneline.config.schema import Config
+from tuneline.config.trainer_names import TRAINER_NAMES
+from tuneline.errors import Finding
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, str]:
+    """Every dotted key, with its description."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        keys[key] = field.description or ""
+        for inner in _sections(field.annotation):
+            keys |= known_keys(inner, key + ".")
+    return keys
+
+
+def _nearest(key: str, keys: dict[str, str]) -> str:
+    parent, _, leaf = key.rpartition(".")
+    if leaf in TRAINER_NAMES:
+        return f"That is another trainer's name. {TRAINER_NAMES[leaf]}"
+
+    def likeness(known: str) -> float:
+        known_parent, _, known_leaf = known.rpartition(".")
+        ratio = difflib.SequenceMatcher(None, leaf.lower(), known_leaf).ratio()
+        return ratio + 0.2 * (known_parent == parent)
+
+    return f"The nearest valid key is {max(keys, key=likeness)}."
+
+
+def _key(error: ErrorDetails, keys: dict[str, str]) -> str:
+    """The dotted key, without the list positions and union members that pydantic puts in."""
+    key = ""
+    for position, part in enumerate(error["loc"], 1):
+        longer = f"{key}.{part}".lstrip(".")
+        if longer in keys or (error["type"] == "extra_forbidden" and position == len(error["loc"])):
+            key = longer
+    return key
+
+
+def findings(invalid: ValidationError, prefix: str = "") -> list[Finding]:
+    keys = known_keys()
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for error in invalid.errors():
+        by_key.setdefault(_key(error, keys), []).append(error)
+    found = []
+    for key, errors in by_key.items():
+        if any(other.startswith(key + ".") for other in by_key):
+            continue  # A union's other members, when one member got further.
+        first = next((error for error in errors if error["type"] == "value_error"), errors[0])
+        fix = keys.get(key, "")
+        if first["type"] == "extra_forbidden":
+            message, fix = "unknown key.", _nearest(key, keys)
+        elif first["type"] == "missing":
+            message, fix = "this key is required.", f"Add {key}. {fix}"
+        elif first["type"] == "value_error":
+            message, _, own_fix = str(first["ctx"]["error"]).partition("\n")
+            fix = own_fix or fix
+        else:
+            wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
+            message = f"{json.dumps(first['input'], default=str)[:80]} is not allowed here."
+            fix = f"It should be {wanted}. {fix}"
+        found.append(Finding("config", "error", f"{prefix}{key}: {message}", fix.strip()))
+    return found
+
+
+def _wanted(error: ErrorDetails) -> str:
+    if error["type"] == "model_type":
+        return "a mapping of keys to values"
+    return error["msg"].removeprefix("Input should be ").partition(", unable to")[0]

@@ -1,0 +1,1 @@
+"""The causes behind `why`."""

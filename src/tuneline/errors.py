@@ -1,0 +1,78 @@
+"""What tuneline tells a user when it cannot go on: the cause, the place and the fix."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that `check` found. The message opens with its place: file:line or a config key."""
+
+    id: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.fix}".rstrip()
+
+
+class TunelineError(Exception):
+    """A failure with a known cause. The command line prints it without a traceback."""
+
+    exit_code = 1
+    default_id = "error"
+
+    def __init__(self, message: str, fix: str = "", *, id: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+        self.id = id or self.default_id
+        self.findings = [Finding(self.id, "error", message, fix)]
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.findings))
+
+
+class Refused(TunelineError):
+    """No work was done, because of the config, the data or the environment."""
+
+    exit_code = 2
+    default_id = "refused"
+
+    @classmethod
+    def raise_for(cls, findings: Iterable[Finding]) -> None:
+        """Raise one exception that carries every error among the findings, if there is any."""
+        errors = [finding for finding in findings if finding.severity == "error"]
+        if errors:
+            refusal = cls(errors[0].message, errors[0].fix, id=errors[0].id)
+            refusal.findings = errors
+            raise refusal
+
+
+class ConfigError(Refused):
+    """The config cannot be read, or a key or value is wrong."""
+
+    default_id = "config"
+
+
+class DataError(Refused):
+    """The data cannot be read or turned into examples."""
+
+    default_id = "data"
+
+
+class Paused(TunelineError):
+    """Training stopped at a checkpoint. The same command continues it."""
+
+    exit_code = 75
+    default_id = "paused"
+
+
+def missing_extra(what: str, extra: str) -> Refused:
+    return Refused(
+        f"{what} needs the `{extra}` extra, which is not installed.",
+        f'In the tuneline checkout, run: pip install ".[{extra}]"',
+        id="missing-extra",
+    )

@@ -1,0 +1,1 @@
+"""Hand a model to an evaluation harness and keep its scores."""

@@ -1,0 +1,1 @@
+"""Fetch from and upload to the Hugging Face Hub."""

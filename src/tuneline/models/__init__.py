@@ -1,0 +1,1 @@
+"""Load, resize, export and sample models."""

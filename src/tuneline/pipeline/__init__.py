@@ -1,0 +1,1 @@
+"""Which step a run needs next, and doing it."""

@@ -1,0 +1,1 @@
+"""The run folder: atomic commits, receipts, lease and metrics."""

@@ -1,0 +1,91 @@
+"""Write files and folders so that a kill at any instant leaves the old state or the new.
+
+Only plain rename is used, which NFS, Lustre and GPFS all make atomic.
+"""
+
+import errno
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+LEFTOVER = ".partial-"
+
+
+def scratch_name(final: Path) -> Path:
+    """An unused hidden name beside `final`, of the kind that `clear_leftovers` removes."""
+    return final.with_name(f"{LEFTOVER}{secrets.token_hex(4)}-{final.name[:100]}")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network filesystems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_name(path)
+    try:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync(scratch)
+        os.replace(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def commit_folder(scratch: Path, final: Path) -> None:
+    """Give a finished folder its name, which must be free."""
+    sync_tree(scratch)
+    os.rename(scratch, final)
+    sync(final.parent)
+
+
+@contextmanager
+def new_folder(final: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `final` if the block ends without an exception."""
+    scratch = scratch_name(final)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        commit_folder(scratch, final)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def discard(path: Path) -> None:
+    """Delete a folder, never leaving a part of it under its name. A link is not followed."""
+    if path.is_symlink() or path.is_file():
+        path.unlink(missing_ok=True)
+        return
+    doomed = scratch_name(path)
+    with suppress(FileNotFoundError):
+        os.rename(path, doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove the half-made folders of killed writers. Only the one writer may call this."""
+    for path in folder.glob(LEFTOVER + "*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,128 @@
+"""The run folder: where everything is, its record and its receipts."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tuneline.config.loading import FROZEN_CONFIG, load_config
+from tuneline.config.schema import Config
+from tuneline.errors import Refused, TunelineError
+from tuneline.runs import atomic
+
+FORMAT_VERSION = 1
+STEPS = ("train", "export", "publish", "register", "evaluate", "record")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """One of tuneline's own JSON files, or None if it has not been written."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Refused(f"{path}: the file is damaged.", "Restore it from a copy.", id="damaged-run")
+    return value
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def eval(self) -> Path:
+        return self.path / "eval"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def exists(self) -> bool:
+        return (self.path / FROZEN_CONFIG).is_file()
+
+    def freeze(self, config: Config) -> None:
+        """Store the config that later commands on this folder use."""
+        values = config.model_dump(mode="json")
+        if read_json(self.path / FROZEN_CONFIG) != values:
+            atomic.write_json(self.path / FROZEN_CONFIG, values)
+
+    def config(self) -> Config:
+        return load_config(self.path)
+
+    def record(self) -> dict[str, Any] | None:
+        """run.json, which exists from the first start of training."""
+        record = read_json(self.path / "run.json")
+        if record and record.get("format_version", 0) > FORMAT_VERSION:
+            raise Refused(
+                f"{self.path}: written in format {record['format_version']}, "
+                f"and this tuneline reads up to {FORMAT_VERSION}.",
+                "Upgrade tuneline.",
+                id="newer-format",
+            )
+        return record
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        atomic.write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
+
+    def _receipt_path(self, name: str) -> Path:
+        return self.path / "receipts" / f"{name}.json"
+
+    def receipt(self, name: str) -> dict[str, Any] | None:
+        return read_json(self._receipt_path(name))
+
+    def write_receipt(self, name: str, facts: Mapping[str, Any]) -> None:
+        """Say that a step is done. This is the step's last write."""
+        atomic.write_json(self._receipt_path(name), {"time": now(), **facts})
+
+    def drop_receipt(self, name: str) -> None:
+        self._receipt_path(name).unlink(missing_ok=True)
+
+    def done(self) -> list[str]:
+        return [step for step in STEPS if self._receipt_path(step).is_file()]
+
+    def note_failure(self, step: str, error: BaseException) -> None:
+        """Leave the cause for `status` and `why`, as the receipt `failure`."""
+        if not isinstance(error, TunelineError):
+            error = TunelineError(f"{type(error).__name__}: {error}")
+        facts = {"step": step, "id": error.id, "message": error.message, "fix": error.fix}
+        self.write_receipt("failure", facts)
+
+
+def find_runs(path: Path) -> Iterator[RunFolder]:
+    """The runs at or under `path`, by name. It never looks inside a run or through a link."""
+    run = RunFolder(Path(os.path.abspath(path)))
+    if run.exists():
+        yield run
+        return
+    try:
+        entries = sorted(os.scandir(run.path), key=lambda entry: entry.name)
+    except OSError:
+        return
+    for entry in entries:
+        if not entry.name.startswith(".") and entry.is_dir(follow_symlinks=False):
+            yield from find_runs(Path(entry.path))

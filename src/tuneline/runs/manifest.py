@@ -1,0 +1,60 @@
+"""Sizes and hashes of a folder's files, to tell a whole folder from a damaged one."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict
+
+MANIFEST = "manifest.json"
+
+
+class Entry(TypedDict):
+    size: int
+    sha256: str
+
+
+def entry(path: Path) -> Entry:
+    with path.open("rb") as file:
+        return {
+            "size": path.stat().st_size,
+            "sha256": hashlib.file_digest(file, "sha256").hexdigest(),
+        }
+
+
+def describe(folder: Path) -> dict[str, Entry]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): entry(path) for path in files}
+
+
+def write(folder: Path, files: Mapping[str, Entry] | None = None) -> None:
+    """Put the manifest in a folder that is not yet committed."""
+    listed = describe(folder) if files is None else dict(sorted(files.items()))
+    (folder / MANIFEST).write_text(json.dumps({"files": listed}, indent=2) + "\n")
+
+
+def read(folder: Path) -> dict[str, Entry]:
+    files: dict[str, Entry] = json.loads((folder / MANIFEST).read_bytes())["files"]
+    return files
+
+
+def mismatch(folder: Path, files: Mapping[str, Entry], *, hashes: bool = True) -> str | None:
+    """The first way in which the folder differs from `files`, in words."""
+    for name, expected in files.items():
+        path = folder / name
+        if not path.is_file():
+            return f"{name} is missing"
+        if path.stat().st_size != expected["size"]:
+            return f"{name} has {path.stat().st_size:,} bytes instead of {expected['size']:,}"
+        if hashes and entry(path)["sha256"] != expected["sha256"]:
+            return f"{name} does not match its hash"
+    return None
+
+
+def damage(folder: Path, *, hashes: bool = True) -> str | None:
+    """What is wrong with a committed folder, or None if it is whole."""
+    try:
+        files = read(folder)
+        return mismatch(folder, files, hashes=hashes) if files else f"{MANIFEST} lists no file"
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        return f"{MANIFEST} is missing or unreadable"

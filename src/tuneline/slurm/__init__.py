@@ -1,0 +1,1 @@
+"""Cluster profiles, job scripts, chains and queries."""
