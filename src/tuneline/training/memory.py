@@ -1,0 +1,148 @@
+"""How much memory and disk a run needs, from the model's shape alone."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from tuneline.config.train import Train
+from tuneline.runs.hardware import Hardware
+
+MB = 2**20
+RUNTIME = 600 * MB  # Python, torch, transformers and a tokenizer, resident.
+CUDA_HOST = 2000 * MB  # What the CUDA libraries add to a process's host memory.
+CUDA_CONTEXT = 1000 * MB
+LOGIT_ROWS = 256  # Tokens whose logits exist at one time.
+ALLOCATOR_SLACK = 1.1
+MOMENT_BYTES = {"adamw": 8, "paged_adamw_32bit": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2}
+
+# Tensors of its own width that autograd keeps for an activation written out of several operations.
+_KEPT_BY_ACTIVATION = {"NewGELUActivation": 4, "FastGELUActivation": 6, "QuickGELUActivation": 2}
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    trainable: int
+    active: int  # Parameters that multiply each token: no input embedding, no idle expert.
+    largest: int  # Elements of the largest tensor.
+    layers: int
+    layer_parameters: int  # Of the largest layer.
+    hidden: int
+    vocabulary: int
+    activations: int  # Numbers that the backward pass needs for one token, over all layers.
+    scored_heads: int  # Heads, over all layers, whose whole score matrix a CPU keeps.
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Shape":
+        """The shape of a model on any device, `meta` included."""
+        config = model.config.get_text_config()
+        sizes = [(_elements(weight), weight.requires_grad) for weight in model.parameters()]
+        vocabulary, hidden = model.get_input_embeddings().weight.shape
+        layers = _layers(model)
+        top_k = getattr(config, "num_experts_per_tok", None) or 1
+        matrices = [[*_matrices(layer, top_k)] for layer in layers]
+        dropped = ("attention_dropout", "attn_pdrop", "dropout_rate")
+        keeps_scores = any(getattr(config, name, 0) for name in dropped)
+        heads = getattr(config, "num_attention_heads", 0) * len(layers)
+        return cls(
+            parameters=sum(size for size, _ in sizes),
+            trainable=sum(size for size, trains in sizes if trains),
+            active=sum(a * b for layer in matrices for a, b in layer) + vocabulary * hidden,
+            largest=max(size for size, _ in sizes),
+            layers=len(layers),
+            layer_parameters=max(sum(map(_elements, layer.parameters())) for layer in layers),
+            hidden=hidden,
+            vocabulary=vocabulary,
+            activations=sum(map(_activations, layers, matrices)),
+            scored_heads=heads if keeps_scores else 0,
+        )
+
+
+def _elements(weight: nn.Parameter) -> int:
+    packed = getattr(weight, "quant_state", None)  # bitsandbytes stores two weights in a byte.
+    return int(packed.shape.numel() if packed else weight.numel())
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost module lists, or the whole model if it has none."""
+
+    def search(parent: nn.Module) -> list[nn.Module]:
+        if isinstance(parent, nn.ModuleList):
+            return list(parent)
+        return [layer for child in parent.children() for layer in search(child)]
+
+    return search(module) or [module]
+
+
+def _matrices(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
+    """The two widths of every matrix that one token goes through."""
+    found = []
+    for module in layer.modules():
+        if isinstance(module, nn.Linear):
+            found.append((module.in_features, module.out_features))
+        elif not isinstance(module, nn.Embedding | nn.Conv1d):
+            for weight in module.parameters(recurse=False):
+                if weight.ndim >= 2:  # Three axes: a stack of experts.
+                    found += [tuple(weight.shape[-2:])] * (top_k if weight.ndim == 3 else 1)
+    return found
+
+
+def _activations(layer: nn.Module, matrices: list[tuple[int, int]]) -> int:
+    widest = max(map(max, matrices), default=0)
+    kept = max(_KEPT_BY_ACTIVATION.get(type(part).__name__, 1) for part in layer.modules())
+    return sum(map(sum, matrices)) + kept * widest
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Peak bytes of one process. On a CPU, `device` and `host` are the same memory."""
+
+    device: int
+    host: int
+    checkpoint: int  # Bytes of one checkpoint on disk. A background save holds one more in memory.
+
+
+def _state(shape: Shape, train: Train, processes: int, width: int) -> float:
+    """Weights, gradients and moments that one process holds."""
+    masters_and_moments = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
+    gradients = 4 * shape.trainable
+    working = width * (shape.parameters - (shape.trainable if width == 4 else 0))
+    if train.parallel == "ddp" or processes == 1:
+        return masters_and_moments + gradients + working
+    sharded = (masters_and_moments + gradients) / processes
+    if train.parallel == "zero2":
+        return sharded + width * shape.parameters
+    gathered = width * (2 * shape.layer_parameters + shape.vocabulary * shape.hidden)
+    return sharded + working / processes + 2 * gathered  # With their gradients.
+
+
+def estimate(
+    shape: Shape,
+    train: Train,
+    hardware: Hardware,
+    *,
+    precision: str,
+    micro_tokens: int,
+    checkpointing: bool,
+    longest: int = 0,
+) -> Memory:
+    """The peak of a step made of packs of `micro_tokens`, whose longest example is `longest`."""
+    width = 2 if precision == "bf16" else 4
+    processes = hardware.processes(train)
+    per_token: float = shape.activations * width
+    if hardware.device != "cuda":
+        per_token += shape.scored_heads * longest * 3 * 4  # Scores, dropout mask, their product.
+    if checkpointing:
+        per_token = per_token / shape.layers + shape.layers * shape.hidden * width
+    logits = min(micro_tokens, LOGIT_ROWS) * shape.vocabulary * 4 * 3
+    new_gradient = width * min(shape.largest, shape.trainable)
+    passing = ALLOCATOR_SLACK * (micro_tokens * per_token + logits + new_gradient)
+    held = _state(shape, train, processes, width) + passing
+    checkpoint = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
+    if hardware.device != "cuda":
+        return Memory(int(RUNTIME + held), int(RUNTIME + held), checkpoint)
+    if train.parallel in ("fsdp", "zero3") and processes > 1:
+        loading = 4 * shape.largest
+    else:
+        loading = 4 * shape.trainable + width * (shape.parameters - shape.trainable)
+    return Memory(int(CUDA_CONTEXT + held), RUNTIME + CUDA_HOST + loading, checkpoint)
