@@ -1,0 +1,288 @@
+"""A run's checkpoints: every rank writes, one commits, and old ones go only after that."""
+
+import errno
+import json
+import logging
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuneline.checkpoints.pieces import (
+    Piece,
+    Stored,
+    list_pieces,
+    share_out,
+    worth_storing,
+    write_pieces,
+)
+from tuneline.checkpoints.ranks import Ranks
+from tuneline.errors import Refused, TunelineError
+from tuneline.runs import atomic, manifest
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+WEIGHTS = "weights/"
+_SET_ASIDE = "damaged-"
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors that are read when asked for, and not kept."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+class Saved:
+    """A committed checkpoint. It is not checked against its manifest here."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        state = json.loads((path / STATE).read_bytes())
+        if state["format_version"] > FORMAT_VERSION:
+            raise Refused(
+                f"{path}: a newer tuneline wrote this checkpoint.",
+                "Upgrade tuneline.",
+                id="newer-format",
+            )
+        self.step: int = state["step"]
+        self.facts: dict[str, Any] = state["facts"]
+
+    @cached_property
+    def _stored(self) -> dict[str, list[Stored]]:
+        files = manifest.read(self.path)
+        return list_pieces(self.path / name for name in files if name.endswith(".safetensors"))
+
+    def _mismatch(self, problem: str) -> TunelineError:
+        return TunelineError(
+            f"{self.path}: {problem}.",
+            "Load it with the model and optimizer that it was saved from.",
+            id="checkpoint-mismatch",
+        )
+
+    def _parts(self, name: str) -> list[Stored]:
+        if name not in self._stored:
+            raise self._mismatch(f"the checkpoint has no {name}")
+        return self._stored[name]
+
+    def names(self) -> list[str]:
+        return sorted(self._stored)
+
+    def layout(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
+        part = self._parts(name)[0]
+        return part.shape, part.dtype
+
+    def read(self, name: str) -> Tensor:
+        """One whole tensor, on the CPU."""
+        shape, dtype = self.layout(name)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        self.fill([Piece.of(name, tensor)])
+        return tensor
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        """Overwrite each piece's values, reading no more than its own range."""
+        for piece in pieces:
+            parts = self._parts(piece.name)
+            if parts[0].shape != tuple(piece.shape):
+                raise self._mismatch(
+                    f"{piece.name} has the shape {list(parts[0].shape)} in the checkpoint "
+                    f"and {list(piece.shape)} here"
+                )
+            if sum(part.copy_to(piece) for part in parts) != piece.values.numel():
+                raise self._mismatch(f"the checkpoint holds only a part of {piece.name}")
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """The weights by parameter name, each read when it is asked for."""
+        names = [name for name in self.names() if name.startswith(WEIGHTS)]
+        return LazyTensors({name.removeprefix(WEIGHTS): partial(self.read, name) for name in names})
+
+
+def own_share(ranks: Ranks, pieces: Iterable[Piece]) -> list[Piece]:
+    """What this rank writes. A range that several ranks hold is written by one of them."""
+    held = {piece.key: piece for piece in pieces if worth_storing(piece)}
+    writers = share_out(ranks.gather({key: piece.values.nbytes for key, piece in held.items()}))
+    return [piece for key, piece in held.items() if writers[key] == ranks.rank]
+
+
+def write_state(ranks: Ranks, scratch: Path, share: Sequence[Piece], step: int, facts: str) -> None:
+    """Fill an uncommitted folder. The manifest comes last, when every rank has synced its file."""
+
+    def write_share() -> tuple[str, manifest.Entry]:
+        scratch.mkdir(parents=True, exist_ok=True)
+        path = scratch / f"rank-{ranks.rank:05d}.safetensors"
+        return path.name, write_pieces(path, share)
+
+    files = dict(ranks.each(write_share))
+
+    def describe() -> None:
+        state = {"format_version": FORMAT_VERSION, "step": step, "facts": json.loads(facts)}
+        (scratch / STATE).write_text(json.dumps(state, indent=2) + "\n")
+        others = (path for path in scratch.iterdir() if not path.name.endswith(".safetensors"))
+        manifest.write(scratch, files | {path.name: manifest.entry(path) for path in others})
+
+    ranks.first(describe)
+
+
+def find_damage(ranks: Ranks, folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. The ranks share the hashing."""
+
+    def hash_share() -> str | None:
+        files = list(manifest.read(folder).items())
+        return manifest.mismatch(folder, dict(files[ranks.rank :: ranks.count]))
+
+    def look() -> str | None:
+        problem = manifest.damage(folder, hashes=False)
+        return problem or (None if STATE in manifest.read(folder) else f"{STATE} is missing")
+
+    return ranks.first(look) or next(filter(None, ranks.each(hash_share)), None)
+
+
+class Store:
+    """The folder of a run's checkpoints. With torch.distributed, all ranks make every call.
+
+    `confirm` is called on rank 0 before anything is committed or removed.
+    """
+
+    def __init__(self, folder: Path, keep: int, confirm: Callable[[], None]) -> None:
+        self.folder = folder
+        self.keep = keep
+        self.last_seconds = 0.0
+        self._confirm = confirm
+        self._ranks = Ranks()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._copies: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def _steps(self, prefix: str = "") -> dict[Path, int]:
+        """Newest first."""
+        pattern = re.compile(rf"{prefix}step-(\d+)" + (r"-\w+" if prefix else ""))
+        matches = ((path, pattern.fullmatch(path.name)) for path in self.folder.glob("*step-*"))
+        steps = {path: int(match[1]) for path, match in matches if match}
+        return dict(sorted(steps.items(), key=lambda item: -item[1]))
+
+    def save(
+        self,
+        step: int,
+        pieces: Iterable[Piece],
+        facts: Mapping[str, Any],
+        *,
+        background: bool,
+        protect: Collection[int] = (),
+    ) -> None:
+        """Commit the state after `step`, with rank 0's facts. A step already saved stays as it is.
+
+        In the background, the pieces may change as soon as this returns.
+        """
+        self.wait()
+        started = time.monotonic()
+        final = self.folder / folder_name(step)
+        scratch = self._ranks.first(lambda: None if final.exists() else atomic.scratch_name(final))
+        if scratch is None:
+            return
+        share = own_share(self._ranks, pieces)
+        frozen_facts, protected = json.dumps(facts), set(protect)
+        if background:
+            share = self._copy(share)
+
+        def write() -> None:
+            try:
+                write_state(self._ranks, scratch, share, step, frozen_facts)
+                self._ranks.first(lambda: self._commit(scratch, final, step, protected))
+            except OSError as error:
+                raise _explained(error, final) from error
+            finally:
+                if self._ranks.rank == 0:
+                    shutil.rmtree(scratch, ignore_errors=True)
+            self.last_seconds = time.monotonic() - started
+
+        if background:
+            self._pending = self._writer.submit(write)
+        else:
+            write()
+
+    def wait(self) -> None:
+        """Finish a background save, and raise its error if it had one."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _copy(self, share: Sequence[Piece]) -> list[Piece]:
+        """Host copies. Their memory is used again, as fresh pages cost more than the copying."""
+        keys = [(piece.key, piece.values.dtype) for piece in share]
+        self._copies = {key: self._copies[key] for key in keys if key in self._copies}
+        for key, piece in zip(keys, share, strict=True):
+            if key not in self._copies:
+                self._copies[key] = torch.empty_like(piece.values, device="cpu")
+            self._copies[key].copy_(piece.values.detach())
+        return [replace(p, values=self._copies[key]) for key, p in zip(keys, share, strict=True)]
+
+    def _commit(self, scratch: Path, final: Path, step: int, protected: set[int]) -> None:
+        self._confirm()
+        atomic.commit_folder(scratch, final)
+        ordinary = [path for path, n in self._steps().items() if n <= step and n not in protected]
+        outlived = [path for path, n in self._steps(_SET_ASIDE).items() if n <= step]
+        for path in ordinary[self.keep :] + outlived:
+            atomic.discard(path)
+
+    def newest(self) -> Saved | None:
+        """The newest whole checkpoint. Damaged newer ones are set aside until they are replaced."""
+
+        def tidy() -> list[Path]:
+            self._confirm()
+            atomic.clear_leftovers(self.folder)
+            return list(self._steps())
+
+        self.wait()
+        for path in self._ranks.first(tidy):
+            problem = find_damage(self._ranks, path)
+            if problem is None:
+                return Saved(path)
+            self._ranks.first(partial(_set_aside, path, problem))
+        return None
+
+
+def _set_aside(path: Path, problem: str) -> None:
+    aside = path.rename(path.with_name(f"{_SET_ASIDE}{path.name}-{secrets.token_hex(3)}"))
+    log.warning(
+        "%s is damaged: %s. It is now %s, and its steps are trained again.",
+        path,
+        problem,
+        aside.name,
+    )
+
+
+def _explained(error: OSError, final: Path) -> TunelineError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return TunelineError(
+        f"{final}: the checkpoint could not be written: {error.strerror or error}.",
+        f"{'Free some space' if full else 'Repair the cause'} and run the same command again. "
+        "The earlier checkpoints are untouched.",
+        id="no-space-left" if full else "checkpoint-not-written",
+    )
