@@ -1,0 +1,95 @@
+"""Find out what this machine has, and set the process up to use it well."""
+
+import ctypes
+import os
+import platform
+
+import psutil
+import torch
+
+from tuneline.config.train import Train
+from tuneline.runs.hardware import Hardware
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads() -> int:
+    """OMP_NUM_THREADS, else the CPUs that the process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(asked) if asked.isdigit() and int(asked) else usable_cpus()
+
+
+def available(device: str) -> bool:
+    return {"cuda": torch.cuda.is_available, "mps": torch.mps.is_available}.get(
+        device, lambda: True
+    )()
+
+
+def _host_memory() -> int:
+    """What is free, within the limit of a container or a Slurm job."""
+    limits = [psutil.virtual_memory().available]
+    if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
+        limits.append(per_node << 20)
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            limits.append(int(limit.read()))
+    except (OSError, ValueError):
+        pass  # No control group, or no limit on it.
+    return min(limits)
+
+
+def _cpu_has_bf16() -> bool:
+    # oneDNN also takes bf16 on older AVX-512 CPUs, but emulates it there, slower than fp32.
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def detect(train: Train) -> Hardware:
+    """A device that is asked for but absent comes back with no GPUs; `check` reports it."""
+    device: str = train.device
+    if device == "auto":
+        device = next(filter(available, ("cuda", "mps", "cpu")))
+    gpus, memory, bf16 = 0, None, device == "cpu" and _cpu_has_bf16()
+    if device == "cuda" and available(device):
+        # The total, because asking what is free would open a context on a GPU of another rank.
+        properties = torch.cuda.get_device_properties(0)
+        gpus, memory, bf16 = (
+            torch.cuda.device_count(),
+            properties.total_memory,
+            properties.major >= 8,
+        )
+    elif device == "mps" and available(device):
+        gpus, memory = 1, torch.mps.recommended_max_memory()
+    return Hardware(device, bf16, threads(), gpus, memory, _host_memory())
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, to be faulted in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def claim(train: Train, hardware: Hardware) -> torch.device:
+    """This rank's device, with threads, allocator and kernels set for training."""
+    torch.set_num_threads(threads())
+    if hardware.device == "cpu":
+        keep_freed_memory()
+    if hardware.device != "cuda":
+        return torch.device(hardware.device)
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )

@@ -1,0 +1,59 @@
+"""What the loop needs from an engine. Every rank makes every call, in the same order."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tuneline.checkpoints.pieces import Piece
+from tuneline.config.schema import Config
+from tuneline.config.train import Train
+from tuneline.models.base import Base
+from tuneline.training.batches import Batch
+from tuneline.training.objective import Objective, Tuning
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An engine loads the model, and wraps `Objective(model, tuning)`."""
+
+    config: Config
+    base: Base
+    device: torch.device
+    dtype: torch.dtype  # Of the computation. Master weights and summed gradients are fp32.
+    tuning: Tuning
+
+
+class Engine(Protocol):
+    objective: Objective
+
+    def parameters_held(self) -> int:
+        """How many of the model's parameters this rank stores between steps."""
+
+    def start_stage(self, train: Train) -> None:
+        """Keep the weights, and make a new optimizer whose state exists and is zero."""
+
+    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+        """Add the gradient of `objective(batch, scale)`, and return its sums.
+
+        Gradients are summed over ranks, never averaged. `last` marks the step's last pass.
+        """
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        """The objective's sums. The loop has turned gradients and dropout off."""
+
+    def gradient_norm(self) -> float:
+        """Of the whole step's gradient: the same number on every rank."""
+
+    def update(self, learning_rate: float, clip: float) -> None:
+        """Multiply the gradient by `clip`, take an optimizer step, and forget the gradient."""
+
+    def discard(self) -> None:
+        """Forget the gradient without touching weights or optimizer."""
+
+    def pieces(self, optimizer: bool) -> list[Piece]:
+        """Live views of what this rank holds of the trained weights, and of the optimizer."""
+
+    def loaded(self) -> None:
+        """The pieces have been overwritten: bring whatever is derived from them up to date."""

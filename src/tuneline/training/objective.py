@@ -1,0 +1,165 @@
+"""A model with its loss: the plain path, and the tuned parts that can replace pieces of it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from tuneline.data.examples import Example
+from tuneline.training import attention, batches, layers, loss, packing
+from tuneline.training.batches import Batch
+
+PARTS = {
+    "head": "the head and loss in chunks on trained tokens",
+    "packing": "flat packs",
+    "batching": "padded batches",
+    "prefix": "shared prefixes",
+    "last_layer": "the last layer on trained tokens only",
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """With no parts, this is transformers' own forward on one example at a time."""
+
+    parts: tuple[str, ...] = ()
+    squash: loss.Squash = loss.Squash()
+
+
+def logits_of(output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+
+
+def balances_experts(model: PreTrainedModel) -> bool:
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def use_attention(model: PreTrainedModel, name: str) -> None:
+    """Only for the text part: a vision tower has attention of another kind."""
+    model.config.get_text_config()._attn_implementation = name
+
+
+class Objective(nn.Module):
+    """The module that an engine wraps. It may change `model`'s layers, but never its parameters."""
+
+    def __init__(self, model: PreTrainedModel, tuning: Tuning) -> None:
+        super().__init__()
+        self.model = model
+        self.tuning = tuning
+        self.checkpointing = False
+        self.kernel: loss.Kernel = loss.loss_and_slope
+        self.compiled: dict[int, Callable[..., Any]] = {}
+        self._needed: Tensor | None = None
+        self._text_config = model.config.get_text_config()
+        self._own_attention = self._text_config._attn_implementation
+        if getattr(self._text_config, "attn_logit_softcapping", None):
+            self._own_attention = "eager"  # transformers' SDPA path leaves the cap out.
+        signature = inspect.signature(model.forward).parameters
+        self._takes = {name for name in ("attention_mask", "use_cache") if name in signature}
+        # Users' classes may mix fp32 tensors of their own with the bf16 weights.
+        self._autocast = not type(model).__module__.startswith("transformers.")
+        self.layer_forwards = [layer.forward for layer in layers.layers(model)]
+        for index, layer in enumerate(layers.layers(model)):
+            layer.forward = self._layer_forward(index)
+        if feed_forward := layers.last_feed_forward(model):
+            feed_forward.forward = self._on_needed_rows(feed_forward.forward)
+
+    def _layer_forward(self, index: int) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            own = self.layer_forwards[index]
+            if not torch.is_grad_enabled():
+                return own(*args, **kwargs)  # Validation would not repay a second compilation.
+            run = self.compiled.get(index, own)
+            if self.checkpointing:
+                return checkpoint(run, *args, use_reentrant=False, **kwargs)
+            return run(*args, **kwargs)
+
+        return forward
+
+    def _on_needed_rows(self, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if self._needed is None:
+                return own(hidden, *args, **kwargs)
+            part = own(hidden.index_select(-2, self._needed), *args, **kwargs)
+            return part.new_zeros(hidden.shape).index_copy_(-2, self._needed, part)
+
+        return forward
+
+    def groups(self, examples: Sequence[Example], limit: int) -> list[packing.Group]:
+        parts = self.tuning.parts
+        if "packing" not in parts:
+            return packing.padded_groups(examples, limit if "batching" in parts else 0)
+        if not balances_experts(self.model):
+            examples = [packing.without_tail(example) for example in examples]
+        return packing.flat_groups(examples, limit, "prefix" in parts)
+
+    def batch(self, group: packing.Group) -> Batch:
+        if "packing" in self.tuning.parts:
+            # The experts' auxiliary loss counts every token of the pack.
+            share, last_token = "prefix" in self.tuning.parts, balances_experts(self.model)
+            return batches.flat(group, share=share, last_token=last_token)
+        batch = batches.padded(group, getattr(self._text_config, "pad_token_id", None) or 0)
+        inputs = dict(batch.inputs)
+        if "labels" in inputs:
+            inputs["decoder_input_ids"] = self._decoder_inputs(inputs.pop("labels"))
+        if "attention_mask" not in self._takes:
+            del inputs["attention_mask"]  # A causal model never sees padding on the right.
+        return replace(batch, inputs=inputs)
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        start = self.model.config.decoder_start_token_id
+        return nn.functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=start)
+
+    def call_model(self, batch: Batch) -> Any:
+        use_attention(self.model, attention.NAME if batch.layout else self._own_attention)
+        self._needed = batch.needed if "last_layer" in self.tuning.parts else None
+        options: dict[str, Any] = {"pack": batch.layout} if batch.layout else {}
+        if "use_cache" in self._takes:
+            options["use_cache"] = False
+        lowered = self._autocast and any(p.dtype == torch.bfloat16 for p in self.parameters())
+        with torch.autocast(batch.rows.device.type, torch.bfloat16, enabled=lowered):
+            return self.model(**batch.inputs, **options)
+
+    def _through_head(self, batch: Batch) -> tuple[Any, Tensor, Tensor]:
+        """Let the model run to its head, and take the loss there instead of the logits."""
+        head = self.model.get_output_embeddings()
+        project, results = head.forward, []
+
+        def forward(hidden: Tensor) -> Tensor:
+            rows = hidden.flatten(0, -2).index_select(0, batch.rows)
+            found = loss.head_loss(
+                head, project, rows, batch.labels, self.tuning.squash, self.kernel
+            )
+            return torch.stack(found).view(1, 1, 2)
+
+        # A hook sees the output after an engine's own hooks have tied it to their backward pass.
+        hook = head.register_forward_hook(lambda _, __, output: results.append(output.clone()))
+        with hook, layers.replaced_forward(head, forward):
+            output = self.call_model(batch)
+        (result,) = results
+        return output, result[0, 0, 0], result[0, 0, 1]
+
+    def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+        """The batch's summed loss times `scale`; and the sums of loss, cross-entropy and hits."""
+        if "head" in self.tuning.parts:
+            output, entropy, correct = self._through_head(batch)
+        else:
+            output = self.call_model(batch)
+            logits = logits_of(output).flatten(0, -2).index_select(0, batch.rows)
+            entropy, correct = loss.plain_loss(logits, batch.labels)
+        total = entropy
+        if self.training and torch.is_tensor(auxiliary := getattr(output, "aux_loss", None)):
+            weight = getattr(self._text_config, "router_aux_loss_coef", None)
+            weight = getattr(self.model, "router_aux_loss_coef", weight) or 0.0
+            total = entropy + weight * len(batch.labels) * auxiliary.float()
+        sums = torch.stack([total, entropy, correct]).detach()
+        return total * (scale * batch.weight), sums * batch.weight

@@ -1,0 +1,40 @@
+"""The few things that the loop asks of the other processes. Each is trivial in one process."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def _many() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+def rank() -> int:
+    return dist.get_rank() if _many() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if _many() else 1
+
+
+def total(values: Tensor) -> list[float]:
+    """Sums over all ranks. This waits for the device."""
+    if _many():
+        dist.all_reduce(values)
+    return values.tolist()
+
+
+def gather(value: T) -> list[T]:
+    values = [value] * count()
+    if _many():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def decided_by_first(decide: Callable[[], T]) -> T:
+    """Only rank 0 calls `decide`, and all get its answer."""
+    return cast(T, gather(decide() if rank() == 0 else None)[0])
