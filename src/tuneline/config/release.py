@@ -1,10 +1,33 @@
 """The `publish` and `evaluate` sections."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tuneline.config.section import Section
+
+_PASSWORD = re.compile(r"://[^/@]*:.*@|password\s*=", re.IGNORECASE | re.DOTALL)
+
+
+def without_password(url: str) -> str:
+    """The config is stored in the run folder and shown on the model card, so it holds no secret."""
+    if _PASSWORD.search(url):
+        raise ValueError(
+            "the URL holds a password.\n"
+            "Put the whole URL in $TUNELINE_REGISTRY, or the password in ~/.pgpass or $PGPASSWORD."
+        )
+    return url
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+def _once_each(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
 
 
 class Publish(Section):
@@ -12,16 +35,64 @@ class Publish(Section):
     """Hub id, or a pattern such as `lab/{name}`. Unset: nothing is published."""
     private: bool = False
     """Create the repo as private."""
+    overwrite: bool = False
+    """Replace the model in a repo that holds another one."""
     register_: bool = Field(False, alias="register")
     """Also write the model to the registry."""
+    registry: Annotated[str, AfterValidator(without_password)] | None = None
+    """Database URL with no password. Default: $TUNELINE_REGISTRY, else your own SQLite file."""
     clean: Literal["none", "checkpoints", "all"] = "checkpoints"
     """What to delete locally once the upload is verified."""
+    deadline_minutes: float = Field(360, gt=0, le=100_000)
+    """Give an upload up after this long. The next try skips the files that have arrived."""
 
 
 class Evaluate(Section):
-    tasks: list[str] = []
-    """lm-eval tasks."""
+    tasks: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_once_each)] = []
+    """lm-eval tasks, groups or tags."""
     include_path: str | None = None
     """A folder of local task files."""
     limit: int | None = Field(None, ge=1)
     """Evaluate only this many rows of each task."""
+    fewshot: int | None = Field(None, ge=0)
+    """Worked examples in each prompt. Default: the task's own number."""
+    seeds: Annotated[
+        list[Annotated[int, Field(ge=0, lt=2**32)]],
+        BeforeValidator(_listed),
+        AfterValidator(_once_each),
+    ] = []
+    """Evaluate once with each seed. Default: once, with lm-eval's own seeds."""
+    base: bool = False
+    """Also evaluate the base model, for comparison."""
+    chat: Literal["auto"] | bool = "auto"
+    """Send prompts through the chat template. `auto`: if training did."""
+    chat_template: str | None = None
+    """A .jinja file to use instead of the training template."""
+    backend: Literal["hf", "vllm"] = "hf"
+    """The lm-eval back end."""
+    batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Prompts per batch. `auto`: the largest that fits a GPU, and 1 on a CPU."""
+    tensor_parallel: int | None = Field(None, ge=1)
+    """GPUs that share each layer, with vLLM. Default: the most that the model's heads allow."""
+    model_args: dict[str, str | int | float | bool] = {}
+    """More of lm-eval's `--model_args`, such as `{max_model_len: 4096}`."""
+    environment: str | None = None
+    """Another virtual or conda environment that has lm-eval: its folder, or its `python`."""
+    command: list[str] | None = Field(None, min_length=1)
+    """Run this instead of lm-eval. It reads the folder `{model}` and writes `{results}`."""
+    gpus: int | None = Field(None, ge=0)
+    """GPUs of the evaluation job. Default: 1, or none if `slurm.gpus` is 0."""
+    time: str | None = None
+    """Time limit of the evaluation job. Default: `slurm.time`."""
+
+    @model_validator(mode="after")
+    def _parallel_needs_vllm(self) -> Self:
+        if (self.tensor_parallel or 1) > 1 and self.backend != "vllm" and not self.command:
+            raise ValueError(
+                "tensor_parallel needs the vLLM back end.\nSet evaluate.backend: vllm."
+            )
+        return self
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.tasks or self.command)
