@@ -1,20 +1,125 @@
-"""The `slurm` section."""
+"""The `slurm` section, and the values that it shares with cluster profiles."""
 
-from pydantic import Field
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, StrictBool
 
 from tuneline.config.section import Section
+
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_UNITS = {"m": 60, "h": 3600, "d": 86400}
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY|KEY)$", re.I
+)
+_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:@]+:[^/\s@$]+@")
+# sbatch options that a key of the section stands for, and those that the chain relies on.
+_HAVE_KEYS = ("account", "begin", "nodes", "partition", "qos", "time")
+_RESERVED = (
+    *("array", "clusters", "error", "hold", "ntasks", "ntasks-per-node", "open-mode", "output"),
+    *("parsable", "quiet", "signal", "test-only", "wait", "wrap"),
+)
+
+
+def seconds(time: str) -> int | None:
+    """A duration in one of Slurm's six forms, or with a unit as in 90m, 4h and 2d."""
+    if with_unit := re.fullmatch(r"(\d+(?:\.\d+)?) ?([mhd])", time):
+        return round(float(with_unit[1]) * _UNITS[with_unit[2]])
+    match = _CLOCK.fullmatch(time)
+    if not match:
+        return None
+    days, first, second, third = (int(part or 0) for part in match.groups())
+    if match[1] or match[4]:
+        return days * 86400 + first * 3600 + second * 60 + third
+    return first * 60 + second
+
+
+def clock(duration: float) -> str:
+    """Seconds, as Slurm writes them: 04:00:00 or 2-00:00:00."""
+    minutes, second = divmod(round(duration), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hour:02}:{minute:02}:{second:02}"
+
+
+def is_secret(name: str, value: str = "") -> bool:
+    return bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(value))
+
+
+def _time(time: str) -> str:
+    if not seconds(time):
+        raise ValueError(f"{time!r} is not a time limit.\nWrite 04:00:00, 2-00:00:00, 90m or 4h.")
+    return time
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("the value has a line break or a control character.\nKeep it to one line.")
+    return text
+
+
+def _options(options: dict[str, bool | str]) -> dict[str, bool | str]:
+    options = {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+    for name, value in options.items():
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise ValueError(f"{name!r} is not a long option.\nWrite it as {{mail-type: END}}.")
+        if name in _HAVE_KEYS:
+            raise ValueError(f"{name} has a key of its own.\nSet slurm.{name}.")
+        if name in _RESERVED:
+            raise ValueError(f"--{name} would break the restart chain.\nRemove it.")
+        if any(is_secret(*pair) for pair in re.findall(r"(?:(\w+)=)?([^,]+)", str(value))):
+            raise ValueError(f"--{name} holds a secret.\nExport it in your shell: jobs inherit it.")
+    return options
+
+
+def _variables(variables: dict[str, bool | str]) -> dict[str, bool | str]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name!r} cannot name a variable.\nUse letters, digits and _.")
+        if is_secret(name, str(value)):
+            raise ValueError(
+                f"{name} looks like a secret, and this would write it into the job script.\n"
+                "Export it in your shell instead: jobs inherit it."
+            )
+    return variables
+
+
+Time = Annotated[str, AfterValidator(_time)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Options = Annotated[dict[str, StrictBool | Line], AfterValidator(_options)]
+Variables = Annotated[dict[str, StrictBool | Line], AfterValidator(_variables)]
 
 
 class Slurm(Section):
     cluster: str | None = None
-    """The cluster profile. Default: picked from the host or cluster name."""
-    account: str | None = None
+    """A cluster profile's name or file. Default: picked from the host or cluster name."""
+    account: Line | None = None
     """The account to charge."""
+    partition: Line | None = None
+    """Default: the profile's."""
+    qos: Line | None = None
+    """The quality of service."""
     nodes: int = Field(1, ge=1)
     """Nodes per run."""
     gpus: int = Field(1, ge=0)
     """GPUs per node."""
-    time: str = "04:00:00"
-    """Time limit of each job."""
-    restarts: int = Field(3, ge=0)
+    cpus: int | None = Field(None, ge=1)
+    """Cores per node. Default: the profile's share for these GPUs."""
+    memory: str | None = Field(None, pattern=r"^\d+ ?([KMGTkmgt][Bb]?)?$")
+    """Host memory per node, as `64G`. Default: the profile's share for these GPUs."""
+    time: Time = "04:00:00"
+    """Time limit of each job: one of Slurm's forms, or `90m`, `4h`, `2d`."""
+    begin: Line | None = None
+    """Start no sooner than this, as `22:00` or `now+2hours`."""
+    restarts: int = Field(3, ge=0, le=100)
     """Spare jobs queued behind the first."""
+    save_seconds: int | None = Field(None, ge=1, le=65535)
+    """How long before its limit a job is told to save. Default: a twelfth, from 10 s to 5 min."""
+    concurrency: int | None = Field(None, ge=1)
+    """How many of a sweep's cells may run at once."""
+    caches: str | None = None
+    """A folder outside $HOME for the jobs' caches. Default: the profile's, else OUTPUT/.cache."""
+    env: Variables = {}
+    """Extra environment variables. Secrets are refused: jobs inherit them from your shell."""
+    options: Options = {}
+    """Any other sbatch option, as `{constraint: a100, exclusive: true}`. `false` leaves one out."""
