@@ -1,0 +1,389 @@
+"""A Hub on loopback for the real client: logins, private and gated repos, LFS, Xet and faults.
+
+It keeps everything in memory. Downloads are plain HTTP, whichever way a file arrived.
+"""
+
+import base64
+import hashlib
+import importlib
+import io
+import json
+import os
+import re
+import struct
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import lz4.frame
+import pytest
+
+WRITE_TOKEN, READ_TOKEN, STRANGER_TOKEN = "hf_writesForLab", "hf_readsForLab", "hf_stranger"
+# token: (user, the token's role, the user's role in the organisation `lab`)
+ACCOUNTS = {
+    WRITE_TOKEN: ("member", "write", "write"),
+    READ_TOKEN: ("member", "read", "write"),
+    STRANGER_TOKEN: ("stranger", "write", None),
+}
+LARGE = (".safetensors", ".bin", ".png")
+
+
+def blob_id(content):
+    return hashlib.sha1(b"blob " + str(len(content)).encode() + b"\0" + content).hexdigest()
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def etag(path, content):
+    return sha256(content) if path.endswith(LARGE) else blob_id(content)
+
+
+class Reply(Exception):
+    def __init__(self, status=200, body=None, headers=None):
+        self.status, self.body, self.headers = status, body or {}, headers or {}
+
+
+def refusal(status, message, code=None):
+    return Reply(status, {"error": message}, {"X-Error-Code": code} if code else {})
+
+
+@dataclass
+class Repo:
+    private: bool = False
+    gated: bool = False
+    commits: dict = field(default_factory=dict)  # commit id -> {path: content}, oldest first
+
+    @property
+    def head(self):
+        return next(reversed(self.commits))
+
+    @property
+    def files(self):
+        return self.commits[self.head]
+
+    def commit(self, files):
+        self.commits[os.urandom(20).hex()] = files
+        return self.head
+
+
+@dataclass
+class Fault:
+    """`action`: a status, "drop" (no answer), "lose" (done, but no answer), or an Event to await."""
+
+    fragment: str
+    action: object
+    times: int
+
+
+def xorb_chunks(body):
+    """A xorb is chunks, each behind an 8-byte header, then an optional footer."""
+    stream, chunks = io.BytesIO(body), []
+    while (header := stream.read(8)) and header[0] == 0:
+        data, compression = stream.read(int.from_bytes(header[1:4], "little")), header[4]
+        data = lz4.frame.decompress(data) if compression else data
+        if compression == 2:  # The bytes were sorted by their position modulo four.
+            planes, data = io.BytesIO(data), bytearray(len(data))
+            for position in range(4):
+                data[position::4] = planes.read(len(data[position::4]))
+        chunks.append(bytes(data))
+    return chunks
+
+
+def shard_files(body, xorbs):
+    """A shard is 48-byte records: its header, then each file as ranges of chunks in xorbs."""
+    records = iter([body[start : start + 48] for start in range(48, len(body), 48)])
+    for header in records:
+        if header.startswith(b"\xff" * 32):
+            return
+        flags, count = struct.unpack("<II", header[32:40])
+        content = b""
+        for term in [next(records) for _ in range(count)]:
+            name = "".join(term[start : start + 8][::-1].hex() for start in range(0, 32, 8))
+            first, end = struct.unpack("<II", term[40:])
+            content += b"".join(xorbs[name][first:end])
+        verifications, metadata = count * bool(flags & 1 << 31), bool(flags & 1 << 30)
+        for _ in range(verifications + metadata):
+            next(records)
+        yield content
+
+
+class Hub:
+    def __init__(self):
+        self.repos, self.large, self.xorbs, self.faults = {}, {}, {}, []
+        self.requests = []  # "METHOD path"
+        self.uploads = []  # (protocol, sha256) for each large file that arrived
+        self.tamper = None  # (path, content) -> content, applied to what is committed
+        self.lock = threading.RLock()
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server.hub = self
+        self.server.handle_error = lambda *_: None  # Tests kill clients in mid-request.
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def add(self, name, files, **settings):
+        """Commit a folder or a {path: bytes} mapping to a repo, and return the commit."""
+        if isinstance(files, Path):
+            files = {path.name: path.read_bytes() for path in files.iterdir() if path.is_file()}
+        return self.repos.setdefault(name, Repo(**settings)).commit(dict(files))
+
+    def fail(self, fragment, action, times=1):
+        """Spoil the next `times` requests whose "METHOD path" holds the fragment."""
+        self.faults.append(Fault(fragment, action, times))
+
+    def count(self, fragment):
+        return sum(fragment in request for request in self.requests)
+
+    def environment(self, home, token=WRITE_TOKEN, xet=False):
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_TOKEN": token or "",
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "0" if xet else "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+        }
+
+    def _member(self, call, name):
+        user, _, role_in_lab = call.account or (None, None, None)
+        return name.split("/")[0] in (user, "lab" if role_in_lab else user)
+
+    def _repo(self, call, name, write=False):
+        repo = self.repos.get(name)
+        if not repo or (repo.private and not self._member(call, name)):
+            raise refusal(404 if call.account else 401, "Repository not found", "RepoNotFound")
+        if write:
+            self._may_write(call, name)
+        return repo
+
+    def _may_write(self, call, name):
+        if not call.account:
+            raise refusal(401, "Invalid username or password.")
+        if call.account[1] != "write" or not self._member(call, name):
+            raise refusal(403, f"You don't have the rights to write to {name}")
+
+    def _at(self, call, name, revision):
+        repo = self._repo(call, name)
+        commit = repo.head if revision in (None, "main") else revision
+        if commit not in repo.commits:
+            raise refusal(404, "Invalid rev id", "RevisionNotFound")
+        return commit, repo.commits[commit]
+
+    def whoami(self, call):
+        if not call.account:
+            raise refusal(401, "Invalid credentials in Authorization header")
+        user, role, role_in_lab = call.account
+        orgs = [{"name": "lab", "roleInOrg": role_in_lab}] if role_in_lab else []
+        return {"name": user, "orgs": orgs, "auth": {"accessToken": {"role": role}}}
+
+    def create(self, call):
+        asked = json.loads(call.body)
+        name = f"{asked['organization']}/{asked['name']}"
+        self._may_write(call, name)
+        if name in self.repos:
+            raise Reply(409, {"error": "You already created this repo", "url": f"{self.url}/{name}"})
+        private = asked.get("visibility") == "private"
+        self.add(name, {".gitattributes": b"*.safetensors filter=lfs\n"}, private=private)
+        return {"url": f"{self.url}/{name}"}
+
+    def check_write(self, call, name):
+        self._repo(call, name, write=True)
+
+    def info(self, call, name, revision):
+        commit, files = self._at(call, name, revision)
+        siblings = [{"rfilename": path} for path in files]
+        return {"id": name, "sha": commit, "private": self.repos[name].private, "siblings": siblings}
+
+    def tree(self, call, name, revision):
+        return [
+            {"type": "file", "path": path, "size": len(content), "oid": blob_id(content)}
+            | (
+                {"lfs": {"oid": sha256(content), "size": len(content), "pointerSize": 130}}
+                if path.endswith(LARGE)
+                else {}
+            )
+            for path, content in self._at(call, name, revision)[1].items()
+        ]
+
+    def download(self, call, name, revision, path):
+        commit, files = self._at(call, name, revision)
+        if self.repos[name].gated and not self._member(call, name):
+            raise refusal(403 if call.account else 401, "Access is restricted", "GatedRepo")
+        if path not in files:
+            raise refusal(404, "Entry not found", "EntryNotFound")
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(path, files[path])}"'}
+        raise Reply(200, files[path], headers)
+
+    def preupload(self, call, name):
+        files = self._repo(call, name, write=True).files
+        paths = [file["path"] for file in json.loads(call.body)["files"]]
+        return {
+            "files": [
+                {
+                    "path": path,
+                    "shouldIgnore": False,
+                    "uploadMode": "lfs" if path.endswith(LARGE) else "regular",
+                    "oid": etag(path, files[path]) if path in files else None,
+                }
+                for path in paths
+            ]
+        }
+
+    def lfs_batch(self, call, name):
+        self._repo(call, name, write=True)
+        objects = json.loads(call.body)["objects"]
+        for wanted in objects:
+            if wanted["oid"] not in self.large:
+                wanted["actions"] = {"upload": {"href": f"{self.url}/storage/{wanted['oid']}"}}
+        return {"objects": objects}
+
+    def _keep(self, protocol, content):
+        self.large[sha256(content)] = content
+        self.uploads.append((protocol, sha256(content)))
+
+    def lfs_put(self, call, oid):
+        if sha256(call.body) != oid:
+            raise refusal(400, "The content does not match its oid")
+        self._keep("lfs", call.body)
+
+    def xet_token(self, call, name):
+        self._repo(call, name, write=True)
+        return {"casUrl": self.url, "accessToken": "storage", "exp": int(time.time()) + 3600}
+
+    def xorb(self, call, name):
+        self.xorbs[name] = xorb_chunks(call.body)
+        return {"was_inserted": True}
+
+    def shard(self, call):
+        for content in shard_files(call.body, self.xorbs):
+            self._keep("xet", content)
+        return {"result": 1}
+
+    def commit(self, call, name):
+        repo = self._repo(call, name, write=True)
+        files = dict(repo.files)
+        for line in map(json.loads, call.body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "header":
+                if value.get("parentCommit", repo.head) != repo.head:
+                    raise refusal(412, "A commit has happened since")
+            elif kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                inline = kind == "file"
+                content = base64.b64decode(value["content"]) if inline else self.large[value["oid"]]
+                files[value["path"]] = self.tamper(value["path"], content) if self.tamper else content
+        commit = repo.commit(files)
+        return {"commitOid": commit, "commitUrl": f"{self.url}/{name}/commit/{commit}"}
+
+    def accept(self, call):
+        pass
+
+
+NAME = "([^/]+/[^/]+)"
+ROUTES = {
+    "GET /api/whoami-v2": Hub.whoami,
+    "POST /api/repos/create": Hub.create,
+    "POST /api/validate-yaml": Hub.accept,
+    f"GET /api/models/{NAME}/auth-check/write": Hub.check_write,
+    f"GET /api/models/{NAME}(?:/revision/(.+))?": Hub.info,
+    f"GET /api/models/{NAME}/tree/([^/]+)": Hub.tree,
+    f"(?:GET|HEAD) /{NAME}/resolve/([^/]+)/(.+)": Hub.download,
+    f"POST /api/models/{NAME}/preupload/main": Hub.preupload,
+    f"POST /{NAME}[.]git/info/lfs/objects/batch": Hub.lfs_batch,
+    "PUT /storage/(.+)": Hub.lfs_put,
+    f"GET /api/models/{NAME}/xet-write-token/main": Hub.xet_token,
+    "POST /v1/xorbs/default/(.+)": Hub.xorb,
+    "POST (?:/v1)?/shards": Hub.shard,
+    f"POST /api/models/{NAME}/commit/main": Hub.commit,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def _reply_to(self, request):
+        for pattern, method in ROUTES.items():
+            if match := re.fullmatch(pattern, request):
+                try:
+                    with self.server.hub.lock:
+                        return Reply(200, method(self.server.hub, self, *match.groups()))
+                except Reply as reply:
+                    return reply
+        return refusal(404, "No such route")
+
+    def _fault_for(self, request):
+        with self.server.hub.lock:
+            self.server.hub.requests.append(request)
+            for fault in self.server.hub.faults:
+                if fault.times and fault.fragment in request:
+                    fault.times -= 1
+                    return fault.action
+        return None
+
+    def serve(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.account = ACCOUNTS.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        request = f"{self.command} {unquote(urlsplit(self.path).path)}"
+        action = self._fault_for(request)
+        if isinstance(action, threading.Event):
+            action.wait(600)
+        if isinstance(action, int):
+            reply = Reply(action, {"error": "Injected fault"}, {"Retry-After": "0"})
+        elif action != "drop":
+            reply = self._reply_to(request)
+        if action in ("drop", "lose"):
+            self.close_connection = True
+            return
+        body = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
+        self.send_response(reply.status)
+        for name, value in {**reply.headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_POST = do_PUT = serve
+
+
+def reread_environment():
+    """The client reads its variables at import. Pass this as `before=` to a forked command."""
+    from huggingface_hub import close_session, constants
+
+    importlib.reload(constants)
+    close_session()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A running Hub, with this process and its children logged in to it as a member of `lab`.
+
+    `hub.use(token=..., xet=..., HF_HUB_OFFLINE="1")` changes the login or any variable.
+    """
+    server = Hub()
+    with pytest.MonkeyPatch.context() as patch:
+
+        def use(token=WRITE_TOKEN, xet=False, **variables):
+            for name, value in (server.environment(tmp_path / "hf", token, xet) | variables).items():
+                patch.setenv(name, value)
+            reread_environment()
+
+        server.use = use
+        use()
+        yield server
+    reread_environment()
+    server.stop()
