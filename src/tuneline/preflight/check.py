@@ -1,0 +1,192 @@
+"""Run every check on every cell and stage, doing each piece of work once."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tuneline.config.schema import Config, Stage
+from tuneline.config.sweep import cells
+from tuneline.data.prepare import Prepared
+from tuneline.errors import Finding, TunelineError
+from tuneline.models import probes
+from tuneline.models.base import Base, open_base
+from tuneline.models.load import empty_model
+from tuneline.preflight import cluster, machine, publishing, resources, steps, tokens
+from tuneline.preflight.resources import Estimate
+from tuneline.runs.folder import RunFolder
+from tuneline.runs.hardware import Hardware
+from tuneline.training import devices, resume
+from tuneline.training.memory import Shape
+
+DATA_SECONDS = 30  # For all the data of all cells. The rest of a minute is for imports and models.
+COUNTS = ("rows", "examples", "tokens", "trained_tokens", "dropped", "truncated")
+_SEVERITIES = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found. `data` and `estimate` are None where an error kept them unknown."""
+
+    findings: list[Finding]
+    data: dict[str, int] | None = None
+    estimate: dict[str, Any] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+@contextmanager
+def _noting(found: list[Finding]) -> Iterator[None]:
+    """Turn a refusal into findings, so that the checks after the block still run."""
+    try:
+        yield
+    except TunelineError as error:
+        found += error.findings
+
+
+def _placed(by_part: Mapping[str, Sequence[Finding]], kind: str) -> list[Finding]:
+    """Each finding once. One that holds for only some of the parts says for which."""
+    parts: dict[Finding, list[str]] = {}
+    for name, found in by_part.items():
+        for finding in dict.fromkeys(found):
+            parts.setdefault(finding, []).append(name)
+    placed = []
+    for finding, names in parts.items():
+        if len(names) < len(by_part):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            where = f"In {kind}{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}."
+            finding = replace(finding, message=f"{finding.message} {where}")
+        placed.append(finding)
+    return placed
+
+
+def _model_key(config: Config) -> str:
+    fim = any(stage.data.fim for stage in config.all_stages())  # It adds tokens.
+    return json.dumps([config.model.model_dump(mode="json"), fim])
+
+
+def _data_key(config: Config, stage: Stage) -> tuple[str, str, int]:
+    return _model_key(config), stage.data.model_dump_json(), stage.train.seed
+
+
+def _pinned(config: Config, record: Mapping[str, Any] | None) -> Config:
+    """A run that has started keeps the commit that it started on."""
+    model = (record or {}).get("model", {})
+    if not model.get("commit") or model.get("base") != config.model.base or config.model.revision:
+        return config
+    pinned = config.model.model_copy(update={"revision": model["commit"]})
+    return config.model_copy(update={"model": pinned})
+
+
+class _Checker:
+    def __init__(self, runs: Sequence[Config], full: bool, hardware: Hardware | None) -> None:
+        self.target = hardware
+        self.deadline = None if full else time.monotonic() + DATA_SECONDS
+        self.unread = {_data_key(run, stage) for run in runs for stage in run.stages_to_train()}
+        self.results: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
+        if key not in self.results:
+            try:
+                self.results[key] = work()
+            except TunelineError as error:
+                self.results[key] = error
+        if isinstance(self.results[key], TunelineError):
+            raise self.results[key]
+        return self.results[key]
+
+    def prepare(self, config: Config, stage: Stage, base: Base) -> Prepared:
+        key, seconds = _data_key(config, stage), None
+        if self.deadline:
+            seconds = max(0.1, (self.deadline - time.monotonic()) / max(1, len(self.unread)))
+        self.unread.discard(key)
+        return self.once(key, lambda: base.prepare(stage, seconds=seconds))
+
+    def model(self, config: Config, found: list[Finding]) -> tuple[Base | None, Shape | None]:
+        base, shape, key = None, None, _model_key(config)
+        with _noting(found):
+            base = opened = self.once(("base", key), lambda: open_base(config, weights=False))
+            found += tokens.special_token_findings(opened)
+            shape = self.once(("shape", key), lambda: Shape.of(empty_model(config, opened)))
+            found += self.once(("probes", key), lambda: probes.findings(config, opened))
+        return base, shape
+
+    def run(self, config: Config) -> tuple[list[Finding], dict[str, int] | None, Estimate | None]:
+        found: list[Finding] = []
+        hardware = self.target or devices.detect(config.train)
+        run, record = RunFolder(config.folder), None
+        found += machine.findings(config, hardware)
+        found += resources.output_findings(config)
+        with _noting(found):
+            record = run.record()
+        base, shape = self.model(pinned := _pinned(config, record), found)
+
+        stages = config.stages_to_train()
+        by_stage: dict[str, list[Finding]] = {}
+        data: list[Prepared] = []
+        parts: list[Estimate] = []
+        for stage in stages:
+            own = by_stage[stage.name] = [*steps.validation_findings(config, stage)]
+            with _noting(own):
+                if base is None:
+                    continue
+                data.append(prepared := self.prepare(pinned, stage, base))
+                own += prepared.findings
+                if shape:
+                    own += tokens.range_findings(prepared, base, shape.vocabulary)
+                if len(prepared.train):
+                    work = steps.Work.of(prepared, stage.train)
+                    own += steps.findings(stage.train, work, hardware.processes(stage.train))
+                    if shape:
+                        parts.append(resources.of_stage(config, stage.train, shape, work, hardware))
+        found += _placed(by_stage, "stage")
+
+        counts, needs = None, None
+        if base and len(data) == len(stages):
+            totals = sum((Counter({key: d.counts[key] for key in COUNTS}) for d in data), Counter())
+            counts = {key: totals[key] for key in COUNTS}
+            if record and not any(prepared.sampled for prepared in data):
+                found += resume.differences(config, base, data, record)
+        if len(parts) == len(stages):
+            needs = resources.combined(parts, side_by_side=False)
+            if "train" not in run.done():
+                found += resources.memory_findings(config, needs, hardware)
+                found += resources.disk_findings(config, needs.disk)
+                found += resources.time_findings(config, needs, hardware)
+        with _noting(found):
+            found += publishing.findings(config)
+        return found, counts, needs
+
+
+def check(config: Config, *, full: bool = False, hardware: Hardware | None = None) -> Report:
+    """Find what would stop or spoil the run, without loading the model's weights.
+
+    Large data is sampled unless `full` is set. `hardware` is the machine that will train, if it is
+    not this one. For a sweep, `data` is the first cell's and `estimate` covers all cells.
+    """
+    found: list[Finding] = []
+    runs = [config]
+    with _noting(found):
+        runs = cells(config)
+    checker = _Checker(runs, full, hardware)
+    findings, counts, estimates = zip(*map(checker.run, runs), strict=True)
+    found += _placed(dict(zip((run.name for run in runs), findings, strict=True)), "cell")
+    needs = resources.combined(estimates, side_by_side=True) if all(estimates) else None
+    if needs and config.sweep:
+        found += resources.disk_findings(config, needs.disk)
+    with _noting(found):
+        found += cluster.findings(config)
+    found.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+    return Report(found, counts[0], asdict(needs) if needs else None)
