@@ -1,0 +1,60 @@
+"""The loss curve in a terminal, drawn in braille dots."""
+
+import numpy as np
+
+from tuneline.report import curves
+from tuneline.report.units import measure
+from tuneline.runs.folder import RunFolder
+
+ROWS = 8
+LABEL = 10
+_BLANK = 0x2800
+_DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # A character is 4 dots by 2.
+
+
+def _scaled(values: np.ndarray, low: float, high: float, size: int) -> np.ndarray:
+    return np.rint((values - low) / ((high - low) or 1) * (size - 1)).astype(int)
+
+
+def loss_chart(run: RunFolder, width: int) -> str:
+    """Lines of at most `width` characters. Empty until a step has been trained."""
+    columns = max(10, min(width, 110) - LABEL - 2)
+    history = curves.read(run.metrics, 2 * columns)
+    shown = {
+        key: np.stack([curve.steps, curve.mean])[:, ~np.isnan(curve.mean)]
+        for key, curve in history.curves.items()
+        if key in ("loss", "val_loss")
+    }
+    if "loss" not in shown:
+        return ""
+    everything = np.concatenate(list(shown.values()), axis=1)
+    (first, low), (last, high) = everything.min(axis=1), everything.max(axis=1)
+    first, last = min(first, *(ends[0] for ends in history.stages.values())), history.step
+
+    def dots_of(key: str) -> tuple[np.ndarray, np.ndarray]:
+        steps, losses = shown[key]
+        across = _scaled(np.minimum(steps, last), first, last, 2 * columns)
+        return across, _scaled(losses, high, low, 4 * ROWS)
+
+    across, down = dots_of("loss")
+    filled = np.arange(across[0], across[-1] + 1)
+    heights = np.rint(np.interp(filled, across, down)).astype(int)
+    dots = np.zeros((4 * ROWS, 2 * columns), dtype=int)
+    for x, y, before in zip(filled, heights, [heights[0], *heights], strict=False):
+        dots[min(y, before + 1) : max(y, before - 1) + 1, x] = 1
+    codes = (dots.reshape(ROWS, 4, columns, 2) * _DOT_BITS[:, None]).sum(axis=(1, 3))
+    grid = [[chr(_BLANK + code) if code else " " for code in row] for row in codes]
+    if "val_loss" in shown:
+        for x, y in zip(*dots_of("val_loss"), strict=True):
+            grid[y // 4][x // 2] = "o"
+
+    labels = [measure(high), *[""] * (ROWS - 2), measure(low)]
+    start = f"step {first:,.0f}"
+    return "\n".join(
+        [
+            " " * (LABEL + 2) + ("loss (o: validation)" if "val_loss" in shown else "loss"),
+            *(f"{n:>{LABEL}} │{''.join(row)}".rstrip() for n, row in zip(labels, grid, strict=True)),
+            f"{'':>{LABEL}} └{'─' * columns}",
+            f"{'':>{LABEL}}  {start}{last:>{max(0, columns - len(start))},}",
+        ]
+    )
