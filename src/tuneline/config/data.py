@@ -1,17 +1,43 @@
 """The `data` section."""
 
-from typing import Literal
+import io
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator
 
 from tuneline.config.section import Section
 
+Format = Literal["auto", "text", "prompt_completion", "chat", "alpaca", "sharegpt"]
+PARTS = ("text", "prompt", "input", "completion", "system", "history", "messages", "tools")
+
+
+def _known_parts(columns: dict[str, str]) -> dict[str, str]:
+    if unknown := [part for part in columns if part not in PARTS]:
+        raise ValueError(
+            f"{unknown[0]} is not a part of a row.\nWrite PART: YOUR_COLUMN, as in "
+            f"{{prompt: question, completion: answer}}. The parts are {', '.join(PARTS)}."
+        )
+    return columns
+
+
+Columns = Annotated[dict[str, str], AfterValidator(_known_parts)]
+
 
 class Source(Section):
-    path: str
+    path: str = Field(min_length=1)
     """File, glob, folder or Hub data set."""
-    weight: float = Field(1, gt=0)
-    """This source's share of a mix."""
+    weight: float | None = Field(None, gt=0)
+    """This source's share of a mix, relative to the others. With no weights, sources are joined."""
+    subset: str | None = None
+    """The subset (configuration) of a Hub data set."""
+    split: str | None = None
+    """The split of a Hub data set. Default: `train`, or `validation` for validation data."""
+    revision: str | None = None
+    """Branch, tag or commit of a Hub data set."""
+    format: Format | None = None
+    """This source's shape, if not `data.format`."""
+    columns: Columns | None = None
+    """This source's columns, if not `data.columns`."""
 
 
 class Fim(Section):
@@ -26,12 +52,16 @@ class Data(Section):
     """File, glob, folder, Hub data set, or a list of sources with weights."""
     validation: float | str | Source | list[str | Source] | None = None
     """A source, or a fraction of the training rows."""
-    format: Literal["auto", "text", "prompt_completion", "chat", "alpaca", "sharegpt"] = "auto"
+    format: Format = "auto"
     """The shape of a row."""
-    columns: dict[str, str] = {}
+    columns: Columns = {}
     """Your column for each part, as `{prompt: question, completion: answer}`."""
     chat: Literal["auto"] | bool = "auto"
     """Put pairs through the chat template. `auto`: if there is one."""
+    template_options: dict[str, Any] = {}
+    """Variables for the chat template, as `{enable_thinking: false}`."""
+    prompt_prefix: str = ""
+    """Goes before each pair's prompt, as T5's `"summarize: "`."""
     separator: str = ""
     """Goes between a pair's halves when not chat. `{eos}` is the EOS token."""
     train_on: Literal["completion", "all", "last_turn"] = "completion"
@@ -42,5 +72,45 @@ class Data(Section):
     """What to do with longer rows. Unset: drop them, but refuse past 10% of rows."""
     fim: Fim | None = None
     """Train text as fill-in-the-middle."""
+    special_tokens: Literal["auto", "text", "tokens"] = "auto"
+    """What data that spells a special token becomes. `auto`: text in chat and FIM, else tokens."""
     encoding: str = "utf-8"
     """Encoding of text files."""
+
+    @field_validator("train", "validation")
+    @classmethod
+    def _names_data(cls, value: Any) -> Any:
+        if isinstance(value, float) and not 0 <= value < 1:
+            raise ValueError(
+                f"{value:g} is not a fraction of the rows.\nUse a value such as 0.05, or a file."
+            )
+        if value in ("", []) or (isinstance(value, list) and "" in value):
+            raise ValueError("no data is named.\nName a file, glob, folder or Hub data set.")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name)
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"{name} is not a text encoding.\nUse a name such as utf-8, utf-16 or cp1252."
+            ) from None
+        return name
+
+    def sources(self, role: Literal["train", "validation"]) -> list[Source]:
+        """The sources of training or validation rows, with `format` and `columns` filled in."""
+        named = getattr(self, role)
+        if named is None or isinstance(named, float):
+            return []
+        filled = []
+        for entry in named if isinstance(named, list) else [named]:
+            source = Source(path=entry) if isinstance(entry, str) else entry
+            inherits = source.columns is None and source.format in (None, self.format)
+            update = {
+                "format": source.format or ("auto" if source.columns else self.format),
+                "columns": self.columns if inherits else source.columns or {},
+            }
+            filled.append(source.model_copy(update=update))
+        return filled
