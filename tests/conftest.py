@@ -11,12 +11,13 @@ os.environ.update(
     TRANSFORMERS_VERBOSITY="error",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
-for name in [name for name in os.environ if name.startswith(("SLURM_", "HF_TOKEN"))]:
+for name in [name for name in os.environ if name.startswith(("SLURM_", "HF_TOKEN", "TUNELINE_"))]:
     del os.environ[name]
 
 from hypothesis import settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
+from tests.hub_server import hub  # noqa: E402, F401
 from tuneline.config.schema import merge  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -59,9 +60,17 @@ def build() -> App:
     return app
 
 
+class _Stderr(logging.Handler):
+    """Looks the stream up for each line: a progress bar replaces it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal or a full disk must not stop a save.
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
 def _log_to_stderr() -> None:
     log = logging.getLogger("tuneline")
-    log.handlers = [logging.StreamHandler(sys.stderr)]
+    log.handlers = [_Stderr()]
     log.setLevel(logging.INFO)
     log.propagate = False
     for name, value in {

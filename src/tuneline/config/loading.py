@@ -154,11 +154,8 @@ def _read_frozen(folder: Path) -> dict[str, Any]:
     return {**frozen, "output": str(folder.parent), "name": folder.name}
 
 
-def load_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> Config:
-    """The config in a YAML file or a run folder.
-
-    `overrides` are strings such as "train.steps=20", or a mapping from dotted keys to values.
-    """
+def read_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
+    """The values that `load_config` validates."""
     source = Path(os.path.abspath(os.path.expanduser(path)))
     if source.is_dir():
         raw = _read_frozen(source)
@@ -168,4 +165,12 @@ def load_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> Conf
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         raw = with_value(raw, key, anchor(value, Path.cwd(), key))
-    return validate(raw, os.fspath(path))
+    return raw
+
+
+def load_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> Config:
+    """The config in a YAML file or a run folder.
+
+    `overrides` are strings such as "train.steps=20", or a mapping from dotted keys to values.
+    """
+    return validate(read_config(path, overrides), os.fspath(path))

@@ -14,6 +14,8 @@ PATHS = {
     "model.class",
     "model.weights",
     "evaluate.include_path",
+    "evaluate.chat_template",
+    "evaluate.environment",
 }
 PATHS_OR_HUB_IDS = {
     "model.base",
@@ -37,6 +39,8 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
         return [anchor(item, folder, key) for item in value]
     if isinstance(value, Path):
         value = str(value)
+    if key == "evaluate.command" and isinstance(value, str) and os.path.isfile(folder / value):
+        return os.path.abspath(folder / value)
     if not isinstance(value, str) or not value or key not in PATHS | PATHS_OR_HUB_IDS:
         return value
     for name in VARIABLE.findall(value):

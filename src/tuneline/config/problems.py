@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tuneline.config.schema import Config
-from tuneline.config.trainer_names import TRAINER_NAMES
+from tuneline.config.trainer_names import advice, value_advice
 from tuneline.errors import Finding
 
 
@@ -33,8 +33,8 @@ def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str,
 
 def _nearest(key: str, keys: dict[str, str]) -> str:
     parent, _, leaf = key.rpartition(".")
-    if leaf in TRAINER_NAMES:
-        return f"That is another trainer's name. {TRAINER_NAMES[leaf]}"
+    if known := advice(leaf):
+        return known
 
     def likeness(known: str) -> float:
         known_parent, _, known_leaf = known.rpartition(".")
@@ -74,8 +74,10 @@ def findings(invalid: ValidationError, prefix: str = "") -> list[Finding]:
             fix = own_fix or fix
         else:
             wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
-            message = f"{json.dumps(first['input'], default=str)[:80]} is not allowed here."
-            fix = f"It should be {wanted}. {fix}"
+            shown = json.dumps(first["input"], default=str)
+            # A URL may hold a password.
+            message = f"{'this value' if '://' in shown else shown[:80]} is not allowed here."
+            fix = value_advice(key, first["input"]) or f"It should be {wanted}. {fix}"
         found.append(Finding("config", "error", f"{prefix}{key}: {message}", fix.strip()))
     return found
 

@@ -108,15 +108,19 @@ def holder(folder: Path, name: str = "writer") -> Owner | None:
     return next(filter(None, map(_live_owner, _leases(folder, name).values())), None)
 
 
+def refuse_if_held(folder: Path, name: str = "writer") -> None:
+    if owner := holder(folder, name):
+        raise LeaseHeld(
+            f"{folder}: in use by {owner}.",
+            "Wait for it to end, or stop it. For a separate run, set another name.",
+        )
+
+
 def _acquire(folder: Path, name: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     while True:
         mine = folder / f"{name}.{max(_leases(folder, name), default=0) + 1}.lease"
-        if owner := holder(folder, name):
-            raise LeaseHeld(
-                f"{folder}: in use by {owner}.",
-                "Wait for it to end, or stop it. For a separate run, set another name.",
-            )
+        refuse_if_held(folder, name)
         draft = scratch_name(mine)
         try:
             draft.write_text(json.dumps(asdict(Owner.this_process())))

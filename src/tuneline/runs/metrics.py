@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +47,8 @@ def tail(path: Path, size: int = 8192) -> list[Line]:
         return []
 
 
-def rewind(path: Path, step: int) -> None:
-    """Cut the file after the lines of `step`, so that steps trained again appear once."""
+def rewind(path: Path, lines: int) -> None:
+    """Keep the first `lines` lines, so that steps trained again after a resume appear once."""
     with path.open("a+b") as file:
         file.seek(0)
-        keep = 0
-        for text in file:
-            line = next(_parse([text]), None)
-            if not step or not text.endswith(b"\n") or (line and line["step"] > step):
-                break
-            keep += len(text)
-        file.truncate(keep)
+        file.truncate(sum(len(text) for text in islice(file, lines) if text.endswith(b"\n")))

@@ -37,10 +37,6 @@ def _norm(gradients: list[Tensor]) -> float:
     return float(torch.stack([part @ part for part in parts]).double().sum().sqrt())
 
 
-def whole(name: str, tensor: Tensor) -> Piece:
-    return Piece(name, tuple(tensor.shape), 0, tensor.detach().view(-1))
-
-
 class Local:
     def __init__(self, setup: Setup) -> None:
         model = load_model(setup.config, setup.base, frozen_dtype=setup.dtype)
@@ -103,7 +99,7 @@ class Local:
         model = self.objective.model
         stored = model.state_dict().keys()
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-        found = [whole(f"weights/{name}", t) for name, t in (self.masters | buffers).items()]
+        found = [Piece.of(f"weights/{name}", t) for name, t in (self.masters | buffers).items()]
         self._counts = []
         for name, master in self.masters.items() if optimizer else ():
             state = self.optimizer.state[master]
@@ -111,7 +107,7 @@ class Local:
                 if not torch.is_tensor(value):  # bitsandbytes counts steps in a Python int.
                     value = torch.tensor(float(value))
                     self._counts.append((state, key, value))
-                found.append(whole(f"optimizer/{name}/{key}", value))
+                found.append(Piece.of(f"optimizer/{name}/{key}", value))
         return found
 
     def loaded(self) -> None:

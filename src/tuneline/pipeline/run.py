@@ -1,0 +1,146 @@
+"""`run`: do whichever steps a run folder still lacks, on this machine."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tuneline.config.schema import Config
+from tuneline.errors import Paused, Refused, TunelineError
+from tuneline.pipeline.release import finish
+from tuneline.runs import lease, manifest
+from tuneline.runs.folder import RunFolder
+from tuneline.training import stopping
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> Path:
+    """Check, train, export, publish and score, skipping what is done. Returns the run's folder.
+
+    Raises Refused before any work, and Paused when a signal or a time limit stopped training.
+    """
+    if config.sweep:
+        from tuneline.pipeline.sweeps import run_sweep
+
+        run_sweep(config, run)
+        return config.folder
+    folder = RunFolder(config.folder)
+    try:
+        with stopping.handled(stopping.interrupt):
+            _run_one(config, folder)
+    except KeyboardInterrupt:
+        raise Paused("Stopped. Nothing is lost.", "Run the same command to continue.") from None
+    return folder.path
+
+
+def _run_one(config: Config, run: RunFolder) -> None:
+    from tuneline.training import launch
+
+    if launch.is_follower():
+        launch.follow(run)
+        return
+    with launch.leading(run):
+        if not run.receipt("adopt"):
+            _train_and_export(config, run)
+    finish(run)
+
+
+def _train_and_export(config: Config, run: RunFolder) -> None:
+    from tuneline.pipeline.export import CheckpointLost, export_run
+
+    lease.refuse_if_held(run.path)
+    trained = "train" in run.done()
+    with _failure_noted(run, "train"):
+        if trained:
+            _refuse_changes(config, run)
+        else:
+            _check(config)
+    with lease.hold(run.path) as held:
+        run.freeze(config)
+        run.drop_receipt("failure")
+        if _exported(run):
+            log.info("%s is already trained and exported.", run.path)
+            return None
+        for last_try in (False, True):
+            if "train" not in run.done():
+                with _failure_noted(run, "train"):
+                    _train(config, run, held)
+            try:
+                with _failure_noted(run, "export"):
+                    return export_run(run)
+            except CheckpointLost as lost:
+                if last_try:
+                    raise
+                log.warning("%s Training the last steps again.", lost.message)
+                run.drop_receipt("failure")
+
+
+def _exported(run: RunFolder) -> bool:
+    """Whether the export stands. One that has lost a file is made again, unless it is published."""
+    receipt = run.receipt("export")
+    if receipt and not run.receipt("publish"):
+        if problem := manifest.mismatch(run.model, receipt["files"], hashes=False):
+            log.warning("%s: %s. Exporting again.", run.model, problem)
+            run.drop_receipt("export")
+            return False
+    return receipt is not None
+
+
+def _check(config: Config) -> None:
+    from tuneline.preflight.check import check
+
+    report = check(config, full=True)
+    for finding in report.warnings:
+        log.warning("warning: %s", finding)
+    Refused.raise_for(report.findings)
+
+
+def _refuse_changes(config: Config, run: RunFolder) -> None:
+    """A finished run needs neither its data nor its base, but must not pass for another run."""
+    from tuneline.models.base import open_base
+    from tuneline.training import resume
+
+    base, prepared = None, {}
+    with suppress(Refused):
+        base = open_base(resume.pinned(config), weights=False)
+        prepared = {stage.name: base.prepare(stage) for stage in config.stages_to_train()}
+    readable = {name: data for name, data in prepared.items() if len(data.train)}
+    if record := run.record():
+        Refused.raise_for(resume.differences(config, base, readable, record))
+
+
+def _train(config: Config, run: RunFolder, held: lease.Lease) -> None:
+    from tuneline.training import devices, launch, worker
+
+    hardware = replace(devices.detect(config.train), nodes=launch.nodes())
+    if hardware.processes(config.train) > 1:
+        launch.launch(config, run, hardware)
+    else:
+        worker.train(config, run, held.confirm)
+
+
+@contextmanager
+def _failure_noted(run: RunFolder, step: str) -> Iterator[None]:
+    """Leave the cause for `status` and `why`. A refusal leaves a run with progress as it was."""
+    try:
+        yield
+    except Paused:
+        raise
+    except Exception as error:
+        cause = error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = TunelineError(
+                f"{error.filename or run.path}: {error.strerror}.",
+                "Free some space, and run the same command to continue.",
+                id="no-space-left",
+            )
+        not_ours = isinstance(cause, TunelineError) and cause.id in ("resume-changed", "lease-lost")
+        if run.exists() and not not_ours:
+            with suppress(OSError):
+                run.note_failure(step, cause)
+        if cause is error:
+            raise
+        raise cause from error

@@ -1,0 +1,142 @@
+"""The training loop of one stage."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from tuneline.config.schema import Stage
+from tuneline.data.order import Order
+from tuneline.data.prepare import Prepared
+from tuneline.errors import Paused, TunelineError
+from tuneline.training import devices, ranks, schedule, steps
+from tuneline.training.engines.engine import Engine
+from tuneline.training.journal import Journal
+from tuneline.training.position import Position
+from tuneline.training.tuner import Tuner
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 3
+
+
+@dataclass
+class Loop:
+    stage: Stage
+    data: Prepared
+    order: Order
+    engine: Engine
+    tuner: Tuner
+    journal: Journal
+    at: Position
+    upcoming: steps.Work | None = None
+
+    def run(self) -> None:
+        """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
+        at, journal = self.at, self.journal
+        while True:
+            if self.validation_due():
+                self.validate()
+            if self.finished() and not self.validation_due():
+                break
+            stop, save = journal.due(at)
+            if stop or save:
+                journal.save(at, wait=stop)
+            if stop:
+                raise Paused(f"Paused after step {at.step}.", "Run the same command to continue.")
+            self.step()
+        self.prove_finite()
+        journal.save(at, wait=True, optimizer=False)
+
+    def step(self) -> None:
+        at, train, began = self.at, self.stage.train, time.perf_counter()
+        number = at.stage_step + 1
+        while True:
+            try:
+                work = self.upcoming or self.work(number)
+                steps.seed(train.seed, at.step + 1)
+                sums = steps.accumulate(self.engine, work)
+                break
+            except Exception as error:
+                if not devices.out_of_memory(error):
+                    raise
+            self.upcoming = None
+            self.tuner.shrink()  # Out here, the exception no longer holds the pass's tensors.
+        # A GPU is still busy with this step while the next is prepared.
+        self.upcoming = self.work(number + 1) if number < self.order.total_steps else None
+        scores = steps.scores(ranks.total(sums), work.targets)
+        norm = self.engine.gradient_norm()
+        rate = schedule.learning_rate(train, number, self.order.total_steps)
+
+        at.step, at.stage_step = at.step + 1, number
+        finite = math.isfinite(scores["loss"]) and math.isfinite(norm)
+        if finite:
+            clip = min(1.0, train.max_grad_norm / (norm + 1e-6)) if train.max_grad_norm else 1.0
+            self.engine.update(rate, clip)
+            at.loss, at.skipped_in_a_row = scores["loss"], 0
+        else:
+            self.engine.discard()
+            at.skipped, at.skipped_in_a_row = at.skipped + 1, at.skipped_in_a_row + 1
+            log.warning("Step %d was not applied: its loss or gradient is not finite.", at.step)
+        line = {**scores, "learning_rate": rate, "grad_norm": norm, "tokens": work.tokens}
+        line |= {"trained_tokens": work.targets, "seconds": time.perf_counter() - began}
+        self.journal.write(at, line if finite else {**line, "skipped": True})
+        if at.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise _diverged(f"was not finite for {at.skipped_in_a_row} steps in a row", at)
+
+    def work(self, number: int) -> steps.Work:
+        examples = self.order.step(number)
+        return steps.divide(self.engine, examples, self.tuner.micro_tokens, self.tuner.device)
+
+    def finished(self) -> bool:
+        patience = self.stage.train.patience
+        out_of_patience = patience is not None and self.at.since_best >= patience
+        return self.at.stage_step >= self.order.total_steps or out_of_patience
+
+    def validation_due(self) -> bool:
+        step, total = self.at.stage_step, self.order.total_steps
+        # With `steps` on a small data set, an epoch can be a single step.
+        every = self.stage.train.validate_every or max(self.order.steps_per_epoch, total // 20, 1)
+        due = step % every == 0 or step == total
+        return self.data.validation is not None and due and self.at.validated != step
+
+    def validate(self) -> None:
+        assert self.data.validation is not None
+        at, tuner = self.at, self.tuner
+        scores = steps.validate(
+            self.engine,
+            self.data.validation,
+            tuner.micro_tokens,
+            tuner.device,
+            lambda: self.journal.due(at)[0],
+        )
+        if scores is None:
+            return
+        loss = scores["val_loss"] if math.isfinite(scores["val_loss"]) else None
+        at.validated, at.val_loss = at.stage_step, loss
+        if at.stage_step and loss is not None and (at.best_loss is None or loss < at.best_loss):
+            at.best_step, at.best_loss, at.since_best = at.step, loss, 0
+        elif at.stage_step:
+            at.since_best += 1
+        self.journal.write(at, scores)
+
+    def prove_finite(self) -> None:
+        """No later step would notice if the last update had ruined the weights."""
+        at = self.at
+        if 2 * at.skipped > at.stage_step:
+            raise _diverged(f"was not finite in {at.skipped} of {at.stage_step} steps", at)
+        train = self.data.train
+        shortest = [train.get(int(index)) for index in train.lengths.argsort(kind="stable")[:3]]
+        for example in shortest:
+            work = steps.divide(self.engine, [example], self.tuner.micro_tokens, self.tuner.device)
+            if math.isfinite(steps.evaluate(self.engine, work)[0]):
+                return
+        raise _diverged("is not finite with the final weights", at)
+
+
+def _diverged(how: str, at: Position) -> TunelineError:
+    return TunelineError(
+        f"Training diverged at step {at.step}: the loss or gradient {how}. Nothing was exported.",
+        "Start anew under another name, with a lower train.learning_rate or a longer train.warmup.",
+        id="nan-loss",
+    )

@@ -1,0 +1,92 @@
+"""Decide what `auto` means for a stage: pack size, activation checkpointing and compiling."""
+
+from dataclasses import dataclass, replace
+
+from tuneline.config.train import Train
+from tuneline.runs.hardware import Hardware
+from tuneline.training.memory import RUNTIME, Shape, estimate
+
+SMALLEST_PACK = 64
+# Larger packs than these cost memory and are no faster.
+LARGEST_PACK = {("cpu", "fp32"): 1024, ("cpu", "bf16"): 1536, ("mps", "fp32"): 2048}
+LARGEST_GPU_PACK = 32_768
+HEADROOM = 0.85
+
+# What compiling saves for each token, layer and hidden unit, and what it costs from a cold cache.
+SAVED_SECONDS = {"cpu": 4e-8, "cuda": 1.5e-10}
+COMPILE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Plan:
+    precision: str
+    micro_tokens: int
+    checkpointing: bool
+    compile: bool = False
+
+
+def room(hardware: Hardware, train: Train) -> float:
+    """Bytes that one process may use on its device."""
+    if hardware.device_memory:
+        return HEADROOM * hardware.device_memory
+    if hardware.host_memory:
+        return HEADROOM * hardware.host_memory / hardware.processes_per_node(train) + RUNTIME
+    return float("inf")
+
+
+def _repays_compiling(shape: Shape, train: Train, hardware: Hardware, tokens: int) -> bool:
+    workers = hardware.processes(train) * (hardware.cpus if hardware.device == "cpu" else 1)
+    saved = SAVED_SECONDS.get(hardware.device, 0) * tokens * shape.layers * shape.hidden / workers
+    return saved > COMPILE_SECONDS
+
+
+def plan(
+    shape: Shape,
+    train: Train,
+    hardware: Hardware,
+    longest: int,
+    step_tokens: int,
+    steps: int = 0,
+) -> Plan:
+    """The largest useful pack that fits; with checkpointing only if a fair pack needs it."""
+    precision = hardware.precision(train)
+
+    def fits(tokens: int, checkpointing: bool) -> bool:
+        needed = estimate(
+            shape,
+            train,
+            hardware,
+            precision=precision,
+            micro_tokens=max(tokens, longest),
+            checkpointing=checkpointing,
+            longest=longest,
+        )
+        return needed.device <= room(hardware, train)
+
+    if train.micro_tokens == "auto":
+        share = -(-step_tokens // hardware.processes(train)) + longest
+        tokens = min(LARGEST_PACK.get((hardware.device, precision), LARGEST_GPU_PACK), 2 * share)
+        fair = min(tokens, 2048 if hardware.device == "cuda" else 256)
+    else:
+        tokens = fair = train.micro_tokens
+    checkpointing = train.activation_checkpointing
+    if checkpointing == "auto":
+        checkpointing = not fits(fair, False)
+    if train.micro_tokens == "auto":
+        while tokens > SMALLEST_PACK and not fits(tokens, checkpointing):
+            tokens = max(SMALLEST_PACK, tokens * 3 // 4)
+    compiles = train.compile
+    if compiles == "auto":
+        compiles = train.tuned and _repays_compiling(shape, train, hardware, steps * step_tokens)
+    # ZeRO-3 swaps weights in and out in hooks inside each layer, which a compiler cannot follow.
+    swapped = train.parallel == "zero3" and hardware.processes(train) > 1
+    return Plan(precision, tokens, checkpointing, compiles and not swapped)
+
+
+def smaller(current: Plan, train: Train, longest: int) -> Plan | None:
+    """What to try after running out of memory, if anything is left to try."""
+    if current.micro_tokens > longest:
+        return replace(current, micro_tokens=max(current.micro_tokens // 2, longest))
+    if not current.checkpointing and train.activation_checkpointing == "auto":
+        return replace(current, checkpointing=True)
+    return None

@@ -1,0 +1,64 @@
+"""Put a stage's plan into effect, record it, and shrink it when memory runs out."""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from tuneline.config.schema import Stage
+from tuneline.errors import TunelineError
+from tuneline.runs.folder import RunFolder
+from tuneline.training import compiling, ranks, record
+from tuneline.training.engines.engine import Engine, Setup
+from tuneline.training.plan import Plan, smaller
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Tuner:
+    run: RunFolder
+    stage: Stage
+    setup: Setup
+    engine: Engine
+    plan: Plan
+    longest: int
+
+    @property
+    def micro_tokens(self) -> int:
+        return self.plan.micro_tokens
+
+    @property
+    def device(self) -> torch.device:
+        return self.setup.device
+
+    def apply(self) -> None:
+        self.engine.objective.checkpointing = self.plan.checkpointing
+        if not (self.plan.compile and compiling.turn_on(self.engine, self.setup)):
+            compiling.turn_off(self.engine)
+            self.plan = replace(self.plan, compile=False)
+        if ranks.rank() == 0:
+            record.keep_plan(self.run, self.stage, self.plan)
+
+    def shrink(self) -> None:
+        """With several ranks, one's retry would hang the rest: the launcher starts all again."""
+        plan = smaller(self.plan, self.stage.train, self.longest)
+        if plan is None:
+            raise TunelineError(
+                f"Out of memory on {self.device.type}, even with one example at a time.",
+                "Lower data.max_length, train an adapter with model.lora, or shard the model "
+                "over more devices with train.parallel: fsdp.",
+                id="cuda-oom" if self.device.type == "cuda" else "host-oom",
+            )
+        self.plan = plan
+        record.keep_plan(self.run, self.stage, plan)
+        how = " and activation checkpointing" if plan.checkpointing else ""
+        message = f"Out of memory. Going on with packs of {plan.micro_tokens} tokens{how}."
+        if ranks.count() > 1:
+            raise TunelineError(message, id="smaller-packs")
+        log.warning(message)
+        self.engine.discard()
+        self.engine.objective.checkpointing = plan.checkpointing
+        gc.collect()
+        torch.cuda.empty_cache()
