@@ -1,0 +1,283 @@
+"""The model that a run starts from: its files, config, class and tokenizer, without weights."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from tuneline.config.model import Model
+from tuneline.config.schema import Config, Stage
+from tuneline.data.prepare import Prepared, prepare
+from tuneline.data.tokenizer import load_tokenizer
+from tuneline.errors import ConfigError, Refused, TunelineError
+from tuneline.hub.fetch import resolve, resolve_small
+from tuneline.models.own_code import OwnCode, config_class
+from tuneline.models.settings import Settings, context_length, overridden, text_part
+from tuneline.models.stored import sample_digest, weight_files
+
+
+@dataclass(frozen=True)
+class Base:
+    folder: Path | None
+    commit: str | None
+    fingerprint: str
+    model_config: Any  # What the class is built from: overrides applied, vocabulary grown.
+    tokenizer: Any
+    seq2seq: bool
+    context_length: int | None
+    model_class: Any
+    settings: Settings  # The whole config.json behind model_config, other modalities included.
+    weight_files: tuple[Path, ...]  # Empty from scratch, and while they are not downloaded.
+    new_ids: tuple[int, ...]  # Tokens that this run adds.
+    published_tied: bool  # Whether the head was tied before any override.
+    code: OwnCode | None
+
+    @property
+    def vocab_size(self) -> int | None:
+        """Rows of the embedding table, by the config."""
+        return getattr(self.model_config.get_text_config(), "vocab_size", None)
+
+    @property
+    def auto_class(self) -> str:
+        return "AutoModelForSeq2SeqLM" if self.seq2seq else "AutoModelForCausalLM"
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Turns a failure to build the model into a message about its code or its settings."""
+        return _blamed(self.code)
+
+    def prepare(self, stage: Stage, seconds: float | None = None) -> Prepared:
+        return prepare(
+            stage.data,
+            self.tokenizer,
+            context_length=self.context_length,
+            seq2seq=self.seq2seq,
+            seed=stage.train.seed,
+            seconds=seconds,
+        )
+
+
+@contextmanager
+def _blamed(code: OwnCode | None) -> Iterator[None]:
+    try:
+        with code.blamed() if code else nullcontext():
+            yield
+    except TunelineError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"model: transformers cannot build it: {' '.join(str(error).split())}",
+            "Check model.overrides and the base's config.json.",
+            id="model-config",
+        ) from error
+
+
+def read_settings(folder: Path) -> Settings:
+    if not (folder / "config.json").is_file():
+        adapter = (folder / "adapter_config.json").is_file()
+        raise Refused(
+            f"{folder}: " + ("holds an adapter, not a model." if adapter else "no config.json."),
+            "Set model.base to a whole transformers model, such as a run's merged model/ folder.",
+            id="model-config",
+        )
+    try:
+        settings: Settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    except (OSError, TypeError, AttributeError):
+        raise Refused(
+            f"{folder / 'config.json'}: not a JSON object in plain UTF-8.",
+            "Fix the file, or fetch the model again.",
+            id="model-config",
+        ) from None
+    return {key: value for key, value in settings.items() if key != "_commit_hash"}
+
+
+def _config_class(settings: Settings, folder: Path | None, trust_remote_code: bool) -> Any:
+    reference = settings.get("auto_map", {}).get("AutoConfig")
+    if reference and trust_remote_code:
+        return get_class_from_dynamic_module(reference, folder)
+    if settings.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[settings["model_type"]]
+    if reference:
+        raise _untrusted(folder)
+    raise Refused(
+        f"{folder}: transformers {transformers.__version__} does not know the model type "
+        f"{settings.get('model_type')!r}.",
+        "Upgrade transformers, or name your own class with model.class.",
+        id="model-type",
+    )
+
+
+def _untrusted(folder: Path | None) -> Refused:
+    return Refused(
+        f"model.base: the model needs the Python code in {folder}, which has not been run.",
+        "Read the code. If you trust it, set model.trust_remote_code to true.",
+        id="remote-code",
+    )
+
+
+def _model_class(model_config: Any, folder: Path | None, trust_remote_code: bool) -> Any:
+    if getattr(model_config, "is_encoder_decoder", False):
+        name, mappings = (
+            "AutoModelForSeq2SeqLM",
+            [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING],
+        )
+    else:
+        name, mappings = "AutoModelForCausalLM", [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+        mappings.append(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    if reference := getattr(model_config, "auto_map", {}).get(name):
+        if not trust_remote_code:
+            # Many models kept their code after transformers took them in under the same name.
+            if not hasattr(transformers, reference.rpartition(".")[2]):
+                raise _untrusted(folder)
+        else:
+            return get_class_from_dynamic_module(reference, folder)
+    for mapping in mappings:
+        if type(model_config) in mapping:
+            return mapping[type(model_config)]
+    raise Refused(
+        f"model.base: a {model_config.model_type} model is neither causal nor seq2seq.",
+        "Choose a model that generates text.",
+        id="model-type",
+    )
+
+
+def _tokenizer(config: Config, folder: Path) -> tuple[Any, tuple[int, ...]]:
+    """The run's tokenizer, and the ids that the publisher's lacks."""
+    model = config.model
+    fim = any(stage.data.fim for stage in config.all_stages())
+    tokenizer = load_tokenizer(
+        folder,
+        add_tokens=model.add_tokens,
+        chat_template=Path(model.chat_template) if model.chat_template else None,
+        fim=fim,
+        trust_remote_code=model.trust_remote_code,
+    )
+    if not (fim or model.add_tokens):
+        return tokenizer, ()
+    published = load_tokenizer(folder, trust_remote_code=model.trust_remote_code).get_vocab()
+    added = tokenizer.get_added_vocab()
+    return tokenizer, tuple(sorted(added[token] for token in added if token not in published))
+
+
+def _fit_tokenizer(
+    settings: Settings, kind: Any, model: Model, tokenizer: Any, new_ids: tuple[int, ...]
+) -> None:
+    """Size the vocabulary by the highest id, and give a new model the tokenizer's special ids."""
+    text = text_part(settings)
+    rows = 0
+    if not model.from_scratch or "vocab_size" in model.overrides or not model.tokenizer:
+        described = kind.from_dict(copy.deepcopy(settings)).get_text_config()
+        rows = getattr(described, "vocab_size", None) or 0
+    if model.from_scratch or model.add_tokens or new_ids or not rows:
+        key = kind.attribute_map.get("vocab_size", "vocab_size")
+        text[key] = max(rows, max(tokenizer.get_vocab().values()) + 1)
+    if model.from_scratch:
+        pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": eos}
+        if settings.get("is_encoder_decoder"):
+            pad = eos if pad is None else pad
+            ids |= {"pad_token_id": pad, "decoder_start_token_id": pad}
+        else:
+            # The pad token's embedding is never trained, and that of EOS must be.
+            ids["pad_token_id"] = None if pad == eos else pad
+        text.update({key: value for key, value in ids.items() if key not in model.overrides})
+
+
+def _refuse_quantized(settings: Settings) -> None:
+    if method := (settings.get("quantization_config") or {}).get("quant_method"):
+        raise Refused(
+            f"model.base: its weights are stored quantized ({method}).",
+            "Name the model that it was made from. For QLoRA, add `lora: {bits: 4}`.",
+            id="model-quantized",
+        )
+
+
+def _weight_files(model: Model, folder: Path | None, needed: bool) -> tuple[Path, ...]:
+    source = Path(model.weights) if model.weights else folder
+    if model.from_scratch or source is None:
+        return ()
+    files = weight_files(source)
+    if files and all(file.is_file() for file in files):
+        return files
+    if needed or model.weights:
+        absent = next((file.name for file in files if not file.is_file()), "weights")
+        raise Refused(
+            f"model.{'weights' if model.weights else 'base'}: found no {absent} at {source}.",
+            "Correct the path, or train from scratch with `init: random`.",
+            id="missing-weights",
+        )
+    return ()
+
+
+def _fingerprint(
+    model: Model, published: Settings, origin: str | None, files: tuple[Path, ...], code: list[str]
+) -> str:
+    published = {key: value for key, value in published.items() if key != "transformers_version"}
+    weights = [origin] if origin and not model.weights else [sample_digest(f) for f in files]
+    content = json.dumps([published, weights, code], sort_keys=True, default=str)
+    return sha256(content.encode()).hexdigest()
+
+
+def _folders(model: Model, weights: bool) -> tuple[Path | None, str | None, Path]:
+    """The base's folder and commit, and the tokenizer's folder."""
+    if not model.base:
+        return None, None, resolve_small(str(model.tokenizer)).folder
+    if model.from_scratch or model.weights:
+        snapshot = resolve_small(model.base, model.revision)
+    else:
+        snapshot = resolve(model.base, model.revision, weights=weights)
+    tokenizer = snapshot
+    if model.tokenizer and model.tokenizer != model.base:
+        tokenizer = resolve_small(model.tokenizer)
+    return snapshot.folder, snapshot.commit, tokenizer.folder
+
+
+def open_base(config: Config, *, weights: bool = True) -> Base:
+    """With `weights` false, a Hub model's weights are not downloaded."""
+    model, trusted = config.model, config.model.trust_remote_code
+    folder, commit, tokenizer_folder = _folders(model, weights)
+    published = read_settings(folder) if folder else {}
+    _refuse_quantized(published)
+    code = OwnCode.read(model.class_) if model.class_ else None
+    sources = list(code.sources.values()) if code else []
+    if folder and trusted and "auto_map" in published:
+        sources += [path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.py"))]
+
+    with _blamed(code):
+        kind = config_class(code.load()) if code else _config_class(published, folder, trusted)
+        tokenizer, new_ids = _tokenizer(config, tokenizer_folder)
+        settings = overridden(published, model.overrides, kind, "\n".join(sources))
+        if code and kind.model_type:
+            settings["model_type"] = kind.model_type
+        _fit_tokenizer(settings, kind, model, tokenizer, new_ids)
+        model_config = kind.from_dict(copy.deepcopy(settings))
+        model_class = code.load() if code else _model_class(model_config, folder, trusted)
+        tied = bool(published) and _tied(kind.from_dict(copy.deepcopy(published)))
+    if model_class.config_class is model_config.sub_configs.get("text_config", False):
+        model_config = model_config.get_text_config()
+    files = _weight_files(model, folder, needed=weights or commit is None)
+    return Base(
+        folder=folder,
+        commit=commit,
+        fingerprint=_fingerprint(model, published, commit, files, sorted(sources)),
+        model_config=model_config,
+        tokenizer=tokenizer,
+        seq2seq=bool(getattr(model_config, "is_encoder_decoder", False)),
+        context_length=context_length(model_config),
+        model_class=model_class,
+        settings=settings,
+        weight_files=files,
+        new_ids=new_ids,
+        published_tied=tied,
+        code=code,
+    )
+
+
+def _tied(model_config: Any) -> bool:
+    return bool(getattr(model_config, "tie_word_embeddings", False))

@@ -1,0 +1,248 @@
+"""LoRA: peft's adapter layers, trained rows for control tokens, and merging both."""
+
+import difflib
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+from tuneline.config.model import Lora
+from tuneline.errors import ConfigError
+from tuneline.models import nf4
+from tuneline.models import skeleton as parts
+from tuneline.models.stored import Recipe
+from tuneline.models.weights import Start, matches
+
+ADAPTER = "default"
+_DEAD = 0.1  # A row shorter than this share of a typical one was never trained.
+
+
+class TrainedRows(nn.Module):
+    """A frozen embedding or head of which a few rows train.
+
+    peft's own layer copies the table in every pass and takes the gradient of all of it.
+    """
+
+    def __init__(self, table: nn.Module, rows: nn.Parameter, ids: Tensor) -> None:
+        super().__init__()
+        self.table = table
+        self.rows = rows
+        self.register_buffer("ids", ids, persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        frozen = self.table.weight
+        return frozen.index_copy(0, self.ids, self.rows.to(frozen.dtype))
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.table, "bias", None)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        frozen = self.table(inputs)
+        rows = self.rows.to(frozen.dtype)
+        if inputs.is_floating_point():
+            bias = None if self.bias is None else self.bias[self.ids].to(rows.dtype)
+            frozen[..., self.ids] = F.linear(inputs.to(rows.dtype), rows, bias)
+            return frozen
+        places = torch.searchsorted(self.ids, inputs.contiguous()).clamp(max=len(self.ids) - 1)
+        trained = F.embedding(places, rows) * getattr(self.table, "embed_scale", 1)
+        return torch.where((self.ids[places] == inputs)[..., None], trained.to(rows.dtype), frozen)
+
+
+def _targets(model: Any, lora: Lora, strict: bool) -> list[str]:
+    head = parts.tables(model)[1]
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D | nn.Embedding) and module.weight.requires_grad
+    }
+
+    def is_inner_linear(name: str) -> bool:
+        parent, _, leaf = name.rpartition(".")
+        # Mamba's kernels read these weights directly, past any adapter.
+        bypassed = leaf in ("out_proj", "dt_proj") and re.search(
+            "Mamba|Mixer", type(model.get_submodule(parent)).__name__
+        )
+        return not (layers[name] is head or isinstance(layers[name], nn.Embedding) or bypassed)
+
+    chosen: set[str] = set()
+    for target in lora.targets.split(",") if isinstance(lora.targets, str) else lora.targets:
+        if (target := target.strip()) == "all-linear":
+            found = set(filter(is_inner_linear, layers))
+        else:
+            found = {name for name in layers if f".{name}".endswith(f".{target}")}
+        if not found and strict:
+            leaves = sorted({name.rpartition(".")[2] for name in layers})
+            leaves = difflib.get_close_matches(target, leaves, n=12, cutoff=0)
+            raise ConfigError(
+                f"model.lora.targets: {type(model).__name__} has no layer named {target!r}.",
+                f"Use all-linear, or choose among: {', '.join(leaves)}.",
+                id="lora-targets",
+            )
+        chosen |= found
+    if not chosen and strict:
+        raise ConfigError("model.lora.targets: the list is empty.", "Use all-linear.")
+    return [name for name in layers if name in chosen] or list(filter(is_inner_linear, layers))
+
+
+def _row_ids(start: Start, tables: list[Any]) -> list[int]:
+    """New tokens, the control tokens that training writes, and added ones with dead rows.
+
+    Whether the base ever trained on a control token cannot be told from its row, so all train.
+    """
+    base, tokenizer = start.base, start.base.tokenizer
+    added = tokenizer.get_added_vocab()
+    written = f"{tokenizer.chat_template or ''} {tokenizer.eos_token or ''}"
+    fim = any(stage.data.fim for stage in start.config.all_stages())
+    ids = set(base.new_ids) | {
+        index
+        for token, index in added.items()
+        if token in start.config.model.add_tokens
+        or (token.strip() and token in written)
+        or (fim and re.search(r"fim|<\W*(PRE|SUF|MID|EOT)>", token, re.IGNORECASE))
+    }
+    for table in {module.weight for module in tables} & start.sources.keys():
+        stored = len(start.layout.shapes[start.sources[table]])
+        ids |= set(range(stored, len(table)))
+        middle = slice(stored // 2, min(stored, stored // 2 + 256))
+        typical = start.rows(table, middle).float().norm(dim=1).median()
+        for index in set(added.values()) - ids - {tokenizer.pad_token_id}:
+            if index < stored:
+                row = start.rows(table, slice(index, index + 1))
+                ids |= {index} if row.float().norm() < _DEAD * typical else set()
+    return sorted(index for index in ids if index < min(len(module.weight) for module in tables))
+
+
+def _first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's initialisation, drawn by name so that it needs no other tensor."""
+    with parts.seeded(seed, name):
+        if ".lora_A." in name:
+            return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
+        return torch.randn(shape) if ".lora_embedding_B." in name else torch.zeros(shape)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What `adapt` did to a model, by the names that its modules had before."""
+
+    settings: Lora
+    targets: list[str]
+    transposed: set[str]  # Targets that store their weight as inputs by outputs.
+    row_ids: list[int]
+    rows: dict[str, str]  # For each table, the parameter that holds its trained rows.
+
+    def peft_config(self, **fields: Any) -> Any:
+        from peft import LoraConfig
+
+        return LoraConfig(
+            r=self.settings.rank,
+            lora_alpha=self.settings.alpha,
+            lora_dropout=self.settings.dropout,
+            target_modules=list(self.targets),
+            **fields,
+        )
+
+    def merged(self, name: str, frozen: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
+        """The plain model's tensor `name` with the adapter's work in it."""
+        module = name.removesuffix(".weight")
+        if module in self.rows:
+            return frozen.float().index_copy(
+                0, torch.tensor(self.row_ids), trained[self.rows[module]]
+            )
+        if module not in self.targets:
+            return frozen
+        key = f"{module}.lora_{{}}.{ADAPTER}.weight"
+        if key.format("A") not in trained:
+            key = f"{module}.lora_embedding_{{}}.{ADAPTER}"
+        change = trained[key.format("B")] @ trained[key.format("A")]
+        change *= self.settings.alpha / self.settings.rank
+        return frozen + (change.T if module in self.transposed else change)
+
+
+def untie_targets(start: Start, lora: Lora) -> None:
+    """An adapter on one of two tied tables cannot be merged into the matrix that they share."""
+    model = start.model
+    if not parts.head_is_tied(model):
+        return
+    embedding, head = parts.tables(model)
+    targets = _targets(model, lora, start.whole)
+    if not any(model.get_submodule(name).weight is head.weight for name in targets):
+        return
+    if start.base.seq2seq or not lora.merge:
+        raise ConfigError(
+            "model.lora.targets: the head and the embedding share one matrix, and an adapter on "
+            "either needs a causal model and a merged export, where they can be untied.",
+            "Leave both out of the targets. The rows of new and control tokens train anyway.",
+            id="lora-targets",
+        )
+    parts.untie_head(model)
+    start.recipes[head.weight] = start.recipes[embedding.weight]
+    if embedding.weight in start.sources:
+        start.sources[head.weight] = start.sources[embedding.weight]
+
+
+def _train_rows(start: Start, tables: dict[str, Any], ids: list[int]) -> None:
+    index = torch.tensor(ids)
+    start.recipes[index] = lambda: index
+    rows: dict[Tensor, nn.Parameter] = {}
+    for name, table in tables.items():
+        if table.weight not in rows:
+            empty = torch.empty(len(ids), table.weight.shape[1], device="meta")
+            rows[table.weight] = nn.Parameter(empty)
+            whole = start.recipes[table.weight]
+            start.recipes[rows[table.weight]] = partial(lambda read: read()[index], whole)
+        start.model.set_submodule(name, TrainedRows(table, rows[table.weight], index))
+
+
+def adapt(start: Start, lora: Lora) -> Adapter:
+    """Freeze the model and add what trains, in place. New tensors get recipes too."""
+    from peft import inject_adapter_in_model
+
+    model = start.model
+    untie_targets(start, lora)
+    targets = _targets(model, lora, start.whole)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    weights = {table.weight for table in parts.tables(model) if table is not None}
+    tables = {
+        name: module
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear | nn.Embedding)
+        and module.weight in weights
+        and name not in targets
+    }
+    ids = _row_ids(start, list(tables.values())) if tables else []
+    transposed = {name for name in targets if isinstance(modules[name], Conv1D | nn.Embedding)}
+    quantized = [
+        name
+        for name, module in modules.items()
+        if lora.bits
+        and type(module) in (nn.Linear, Conv1D)
+        and module.weight.requires_grad
+        and module.weight not in weights
+        and not matches(name, getattr(model, "_keep_in_fp32_modules", None))
+    ]
+
+    adapter = Adapter(lora, targets, transposed, ids, {})
+    with warnings.catch_warnings(action="ignore"), start.base.blamed(), parts.seeded(0):
+        inject_adapter_in_model(adapter.peft_config(), model, ADAPTER, low_cpu_mem_usage=True)
+    for name, parameter in model.named_parameters():
+        if parameter not in start.recipes:
+            seed = start.config.train.seed
+            start.recipes[parameter] = partial(_first_value, name, parameter.shape, seed)
+    for name in quantized:
+        layer = nf4.quantize(modules[name], start.recipes, start.config.train.device)
+        model.set_submodule(f"{name}.base_layer" if name in targets else name, layer)
+    if ids:
+        _train_rows(start, tables, ids)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        adapter.rows.update({name: names[model.get_submodule(name).rows] for name in tables})
+    return adapter

@@ -1,0 +1,154 @@
+"""Repair a model folder's JSON files so that transformers 4.57 and 5 read them alike."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tuneline.errors import Refused
+from tuneline.runs import atomic
+
+Json = dict[str, Any]
+
+# A base's folder may hold anything, and the export may be published, so only these are copied.
+SIDE_FILES = (
+    *("*processor_config.json", "chat_template.json", "audio_tokenizer_config.json"),
+    *("LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*"),
+)
+# Version 4's names for a model type's RoPE base and rotated share, where they are unusual.
+_ROPE_NAMES = {
+    "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    "gpt_neox_japanese": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+}
+
+
+def read_json(path: Path) -> Json:
+    """The file's object, or an empty one if there is no file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Refused(f"{path}: not a JSON object.", "Save the model again.", id="model-config")
+    return value
+
+
+def write_json(path: Path, value: Json) -> None:
+    # Not atomic.write_json: Mamba-2's config holds an infinity.
+    atomic.write_file(path, json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True) + "\n")
+
+
+def _fill(values: Json, wanted: Json, why: str) -> Iterator[str]:
+    for key, value in wanted.items():
+        if values.get(key) != value:
+            values[key] = value
+            yield f"{key} {why}"
+
+
+def _old_rope(config: Json) -> Json:
+    rope, old = config["rope_parameters"], {}
+    if "full_attention" in rope:
+        local = (rope.get("sliding_attention") or {}).get("rope_theta")
+        if local and str(config.get("model_type")).startswith(("gemma3", "t5gemma")):
+            old["rope_local_base_freq"] = local
+        rope = rope["full_attention"] or {}
+    if "rope_theta" not in rope:
+        return old
+    names = _ROPE_NAMES.get(config.get("model_type", ""), {})
+    scaling = dict(rope)
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in scaling:
+            old[key] = old[names.get(key, key)] = scaling.pop(key)
+    if scaling.get("rope_type") == "longrope" and config.get("model_type") == "phi3":
+        # Version 4's Phi-3 accepts these three keys and no other.
+        scaling = {"type": "longrope", **{k: rope[k] for k in ("short_factor", "long_factor")}}
+    if {key for key, value in scaling.items() if value != "default"}:
+        old["rope_scaling"] = scaling
+    return old
+
+
+def _repair_config(config: Json) -> Iterator[str]:
+    if isinstance(config.get("rope_parameters"), dict):
+        yield from _fill(config, _old_rope(config), "written beside rope_parameters")
+    if config.get("dtype"):
+        yield from _fill(config, {"torch_dtype": config["dtype"]}, "written beside dtype")
+    if config.get("scale_decoder_outputs") is False:
+        yield from _fill(config, {"tie_word_embeddings": False}, "follows scale_decoder_outputs")
+    for key, value in config.items():
+        if isinstance(value, list) and any(map(_is_tagged_float, value)):
+            config[key] = [float(v["__float__"]) if _is_tagged_float(v) else v for v in value]
+            yield f"{key} written as numbers"
+        elif isinstance(value, dict) and key.endswith("_config"):
+            yield from (f"{key}.{repair}" for repair in _repair_config(value))
+
+
+def _is_tagged_float(value: Any) -> bool:
+    return isinstance(value, dict) and "__float__" in value
+
+
+def _repair_tokenizer(config: Json, pipeline: Json) -> Iterator[str]:
+    if isinstance(extra := config.get("extra_special_tokens"), list):
+        known = config.get("additional_special_tokens") or []
+        config["additional_special_tokens"] = known + [t for t in extra if t not in known]
+        del config["extra_special_tokens"]
+        yield "extra_special_tokens moved to additional_special_tokens"
+    if named := config.pop("model_specific_special_tokens", None):
+        config["extra_special_tokens"] = {**named, **(config.get("extra_special_tokens") or {})}
+        yield "model_specific_special_tokens moved to extra_special_tokens"
+    # A model's own tokenizer class rebuilds the pipeline, and each version does so differently.
+    if not pipeline or "auto_map" in config or "src_lang" in config:
+        return
+    wanted: Json = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if "model_input_names" not in config:
+        wanted["model_input_names"] = ["input_ids", "attention_mask"]
+    if (pipeline.get("pre_tokenizer") or {}).get("add_prefix_space") is not None:
+        wanted["add_prefix_space"] = pipeline["pre_tokenizer"]["add_prefix_space"]
+    elif config.get("add_prefix_space", False) is None:
+        wanted["add_prefix_space"] = False
+    yield from _fill(config, wanted, "set so that tokenizer.json decides")
+
+
+def _share_template(folder: Path, config: Json) -> Iterator[str]:
+    """Some servers read only the file, and some only the tokenizer's config."""
+    file = folder / "chat_template.jinja"
+    if not file.is_file():
+        if not isinstance(config.get("chat_template"), str):
+            return
+        atomic.write_file(file, config["chat_template"])
+        yield "chat_template written to chat_template.jinja"
+    template = file.read_text(encoding="utf-8")
+    others = sorted((folder / "additional_chat_templates").glob("*.jinja"))
+    named = [{"name": path.stem, "template": path.read_text(encoding="utf-8")} for path in others]
+    inline = [{"name": "default", "template": template}, *named] if named else template
+    yield from _fill(config, {"chat_template": inline}, "copied from chat_template.jinja")
+    processors = folder / "chat_template.json"
+    if processors.is_file() and read_json(processors).get("chat_template") != template:
+        write_json(processors, {"chat_template": template})
+        yield "chat_template written to chat_template.json"
+
+
+def _copy_side_files(folder: Path, base_folder: Path) -> Iterator[str]:
+    configs = (read_json(path) for path in folder.glob("*config.json"))
+    has_code = any("auto_map" in config for config in configs)
+    for pattern in (*SIDE_FILES, *["*.py"] * has_code):
+        for path in sorted(base_folder.glob(pattern)):
+            if path.is_file() and not (folder / path.name).exists():
+                atomic.write_file(folder / path.name, path.read_bytes())
+                yield f"{path.name}: copied from the base"
+
+
+def make_portable(folder: Path, base_folder: Path | None = None) -> list[str]:
+    """Returns what it changed. A second call changes nothing."""
+    repairs = list(_copy_side_files(folder, base_folder)) if base_folder else []
+
+    def save(name: str, values: Json, changes: list[str]) -> None:
+        if changes:
+            write_json(folder / name, values)
+            repairs.extend(f"{name}: {change}" for change in changes)
+
+    config = read_json(folder / "config.json")
+    save("config.json", config, list(_repair_config(config)))
+    if tokenizer := read_json(folder / "tokenizer_config.json"):
+        changes = list(_repair_tokenizer(tokenizer, read_json(folder / "tokenizer.json")))
+        save("tokenizer_config.json", tokenizer, [*changes, *_share_template(folder, tokenizer)])
+    return repairs

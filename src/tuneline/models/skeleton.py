@@ -1,0 +1,118 @@
+"""Build a model without its weights, and put tensors into it with their ties kept."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+from tuneline.models.base import Base
+
+
+@contextmanager
+def seeded(seed: int, name: str = "") -> Iterator[None]:
+    """Random numbers that depend on the seed and the name alone, leaving the caller's as is."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(zlib.crc32(name.encode(), seed))
+        yield
+
+
+def named_tensors(model: nn.Module, *, aliases: bool = True) -> dict[str, Tensor]:
+    """Parameters and buffers. With `aliases`, a tied one appears under each of its names."""
+    return dict(
+        chain(
+            model.named_parameters(remove_duplicate=not aliases),
+            model.named_buffers(remove_duplicate=not aliases),
+        )
+    )
+
+
+def replace_tensors(model: nn.Module, value_for: Callable[[Tensor], Tensor]) -> None:
+    made: dict[Tensor, Tensor] = {}
+    for name, old in named_tensors(model).items():
+        if old not in made:
+            new = value_for(old)
+            is_parameter = isinstance(old, nn.Parameter)
+            made[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+        set_tensor(model, name, made[old])
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, tensor)
+
+
+def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    if parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def construct(base: Base, model_config: Any) -> Any:
+    with base.blamed():
+        return base.model_class._from_config(copy.deepcopy(model_config), dtype=torch.float32)
+
+
+def skeleton(base: Base, model_config: Any, seed: int) -> Any:
+    """The model in fp32 with meta parameters, and the buffers that its constructor computes."""
+    with ExitStack() as stack:
+        stack.enter_context(seeded(seed))
+        stack.enter_context(no_init_weights())
+        # A user's constructor may read its parameters. Memory that it leaves untouched is free.
+        if not base.code:
+            hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+            stack.callback(hook.remove)
+        model = construct(base, model_config)
+    with base.blamed():
+        model.tie_weights()
+    replace_tensors(model, lambda t: t.to("meta") if isinstance(t, nn.Parameter) else t)
+    _freeze_other_modalities(model)
+    return model.eval()
+
+
+def _freeze_other_modalities(model: Any) -> None:
+    if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
+        return
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for parameter in model.parameters():
+        if parameter not in text:
+            parameter.requires_grad_(False)
+
+
+def tables(model: Any) -> tuple[Any, Any]:
+    """The token embedding and the head. Either is None in a class that does not show it."""
+    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    modules = list(model.modules())
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        fitting = (m for m in modules if isinstance(m, nn.Embedding) and m.num_embeddings == rows)
+        embedding = next(fitting, None)
+    fitting_heads = (
+        m for m in modules[::-1] if isinstance(m, nn.Linear) and m.out_features == rows
+    )
+    head = model.get_output_embeddings()
+    return embedding, next(fitting_heads, None) if head is None else head
+
+
+def name_of(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
+
+
+def head_is_tied(model: Any) -> bool:
+    embedding, head = tables(model)
+    return embedding is not None and head is not None and head.weight is embedding.weight
+
+
+def untie_head(model: Any) -> None:
+    head = tables(model)[1]
+    head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
+    name = f"{name_of(model, head)}.weight"
+    ties = model.get_expanded_tied_weights_keys()
+    model._tied_weights_keys = {k: v for k, v in ties.items() if name not in (k, v)}
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
