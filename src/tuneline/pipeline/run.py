@@ -63,14 +63,15 @@ def _train_and_export(config: Config, run: RunFolder) -> None:
         run.drop_receipt("failure")
         if _exported(run):
             log.info("%s is already trained and exported.", run.path)
-            return None
+            return
         for last_try in (False, True):
             if "train" not in run.done():
                 with _failure_noted(run, "train"):
                     _train(config, run, held)
             try:
                 with _failure_noted(run, "export"):
-                    return export_run(run)
+                    export_run(run)
+                return
             except CheckpointLost as lost:
                 if last_try:
                     raise

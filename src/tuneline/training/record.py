@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
@@ -17,8 +17,10 @@ from tuneline.training.plan import Plan
 
 LIBRARIES = ("tuneline", "torch", "transformers", "tokenizers", "peft")
 SAMPLES, SAMPLE_CHARACTERS = 3, 2000
-SETTINGS = {"micro_tokens": "micro_tokens", "checkpointing": "activation_checkpointing"} | {
-    "compile": "compile"
+SETTINGS = {
+    "micro_tokens": "micro_tokens",
+    "checkpointing": "activation_checkpointing",
+    "compile": "compile",
 }
 
 
@@ -96,5 +98,5 @@ def kept_plan(choices: Mapping[str, Any], stage: Stage, fresh: Plan) -> Plan:
     kept = choices["stages"].get(stage.name)
     if not kept:
         return fresh
-    unchanged: Sequence[str] = [f for f, v in _asked(stage).items() if kept["asked"][f] == v]
+    unchanged = [f for f, v in _asked(stage).items() if kept["asked"][f] == v]
     return replace(fresh, **{field: kept[field] for field in unchanged})

@@ -13,7 +13,13 @@ from tuneline.runs.folder import RunFolder
 from tuneline.training.record import fingerprint
 
 # Speed, memory and placement. Precision is compared once `auto` has been resolved.
-FREE = {"micro_tokens", "activation_checkpointing", "compile", "tuned", "device", "processes"} | {
+FREE = {
+    "micro_tokens",
+    "activation_checkpointing",
+    "compile",
+    "tuned",
+    "device",
+    "processes",
     "parallel",
     "deterministic",
     "precision",
@@ -85,10 +91,8 @@ def _data_changes(
             continue
         keys = (dict(_flat(stage.data.model_dump(mode="json"), key)) for stage in (before, now))
         yield from _changes(*keys)
-        sizes = [
-            f"{c['examples']:,} examples of {c['tokens']:,} tokens"
-            for c in (kept["counts"], data.counts)
-        ]
+        size = "{examples:,} examples of {tokens:,} tokens".format
+        sizes = size(**kept["counts"]), size(**data.counts)
         yield f"{key}: the examples have changed (were {sizes[0]}, are now {sizes[1]})"
 
 

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+QUESTION := What does tuneline do when my job is killed?
+
+.PHONY: setup demo lint test test-fast bench
+
+setup: .venv/installed .venv/transformers4
+
+# torch goes first: DeepSpeed's build looks for it, and nothing else gets to pick another version.
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
+
+# The tests read exports with the previous major version too.
+.venv/transformers4: | .venv/installed
+	rm -rf $@.partial
+	$(BIN)/pip install --quiet --target $@.partial transformers==4.57.6
+	mv $@.partial $@
+
+demo: setup
+	rm -rf examples/demo/runs
+	@echo "Question: $(QUESTION)"; echo "Before:"
+	@$(BIN)/tuneline generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "$(QUESTION)" --max-tokens 40
+	$(BIN)/tuneline run examples/demo/demo.yaml
+	@echo "Question: $(QUESTION)"; echo "After:"
+	@$(BIN)/tuneline generate examples/demo/runs/demo --prompt "$(QUESTION)" --max-tokens 40
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(PYTEST)
+
+test-fast: lint
+	$(PYTEST) -m "not slow"
