@@ -42,6 +42,12 @@ def clock(duration: float) -> str:
     return f"{f'{days}-' if days else ''}{hour:02}:{minute:02}:{second:02}"
 
 
+def megabytes(size: str) -> int | None:
+    """A size as Slurm reads it: binary units, and M where there is none."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:I?B)?)?", size.upper())
+    return round(float(match[1]) * 1024.0 ** ("KMGT".index(match[2] or "M") - 1)) if match else None
+
+
 def is_secret(name: str, value: str = "") -> bool:
     return bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(value))
 
@@ -50,6 +56,12 @@ def _time(time: str) -> str:
     if not seconds(time):
         raise ValueError(f"{time!r} is not a time limit.\nWrite 04:00:00, 2-00:00:00, 90m or 4h.")
     return time
+
+
+def _size(size: str) -> str:
+    if megabytes(size) is None:
+        raise ValueError(f"{size!r} is not an amount of memory.\nWrite it as 64G or 64000M.")
+    return size
 
 
 def _one_line(text: str) -> str:
@@ -85,6 +97,7 @@ def _variables(variables: dict[str, bool | str]) -> dict[str, bool | str]:
 
 
 Time = Annotated[str, AfterValidator(_time)]
+Size = Annotated[str, AfterValidator(_size)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Options = Annotated[dict[str, StrictBool | Line], AfterValidator(_options)]
 Variables = Annotated[dict[str, StrictBool | Line], AfterValidator(_variables)]
@@ -105,7 +118,7 @@ class Slurm(Section):
     """GPUs per node."""
     cpus: int | None = Field(None, ge=1)
     """Cores per node. Default: the profile's share for these GPUs."""
-    memory: str | None = Field(None, pattern=r"^\d+ ?([KMGTkmgt][Bb]?)?$")
+    memory: Size | None = None
     """Host memory per node, as `64G`. Default: the profile's share for these GPUs."""
     time: Time = "04:00:00"
     """Time limit of each job: one of Slurm's forms, or `90m`, `4h`, `2d`."""

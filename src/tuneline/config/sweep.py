@@ -82,6 +82,7 @@ def _names(sweep: str, rows: list[dict[str, Any]]) -> list[str]:
 def _cell(config: Config, name: str, row: Mapping[str, Any]) -> Config:
     swept = {key: value for key, value in row.items() if key != "name"}
     raw = config.model_dump(mode="json", exclude={"sweep"})
+    raw["slurm"] = config.slurm.model_dump(exclude_unset=True)  # A profile fills what is unset.
     for key, value in swept.items():
         if key.partition(".")[0] in _FIXED:
             raise ConfigError(f"sweep: {key} cannot be swept.", "Set it once, at the top level.")

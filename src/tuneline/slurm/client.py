@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from tuneline.errors import TunelineError
 
 TIMEOUT_SECONDS = 25
 # Variables with which a user's shell would filter or reformat the answers.
 _FILTERS = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_")
+_CONFIG_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JOB_ID")
+_CONFIG_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
 
 
 class SlurmError(TunelineError):
@@ -20,8 +23,15 @@ class SlurmError(TunelineError):
         return "Invalid job id" in self.message
 
 
-def installed() -> bool:
-    return shutil.which("sbatch") is not None
+def configured() -> bool:
+    """Whether this machine is part of a cluster, judged without a call to Slurm."""
+    sbatch = shutil.which("sbatch")
+    if not sbatch:
+        return False
+    folders = (*_CONFIG_FOLDERS, Path(sbatch).resolve().parent.parent / "etc")
+    return any(map(os.environ.get, _CONFIG_VARIABLES)) or any(
+        os.path.exists(Path(folder, "slurm.conf")) for folder in folders
+    )
 
 
 def call(
@@ -58,10 +68,7 @@ def call(
     return answer
 
 
-def setting(name: str) -> str | None:
-    """One of the cluster's own settings, such as ClusterName."""
-    for line in call("scontrol", "show", "config").stdout.splitlines():
-        key, _, value = line.partition("=")
-        if key.strip() == name:
-            return value.strip()
-    return None
+def settings() -> dict[str, str]:
+    """The cluster's own settings, such as ClusterName."""
+    lines = call("scontrol", "show", "config").stdout.splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in lines)}

@@ -1,0 +1,185 @@
+"""What a job asks for: the config's `slurm` section, completed and checked by a profile."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tuneline.config.slurm import Slurm, clock, megabytes, seconds
+from tuneline.config.train import Train
+from tuneline.errors import Finding
+from tuneline.runs.hardware import Hardware
+from tuneline.slurm.profile import Partition, Profile
+
+SbatchOptions = dict[str, str | bool]
+_USABLE_GPU_MEMORY = 0.96  # The rest goes to the driver and the CUDA context.
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Slurm
+    profile: Profile
+    partition: str | None  # None leaves the choice to Slurm.
+    node: Partition | None  # None: not known.
+    gpus: int
+    cpus: int
+    memory: int | None  # Megabytes per node. None leaves it to Slurm.
+
+    @property
+    def seconds(self) -> int:
+        """Slurm rounds a limit up to whole minutes."""
+        return math.ceil((seconds(self.settings.time) or 0) / 60) * 60
+
+    @property
+    def save_seconds(self) -> int:
+        return self.settings.save_seconds or min(300, max(10, self.seconds // 12))
+
+    def options(self) -> SbatchOptions:
+        settings, profile = self.settings, self.profile
+        own = {
+            "account": settings.account or profile.account,
+            "partition": self.partition,
+            "qos": settings.qos or profile.qos,
+            "nodes": str(settings.nodes),
+            "ntasks-per-node": "1",
+            "gres": f"gpu:{self.gpus}" if self.gpus else None,
+            "cpus-per-task": str(self.cpus),
+            "mem": None if self.memory is None else _size(self.memory),
+            "time": clock(self.seconds),
+            "begin": settings.begin,
+        }
+        extra = profile.options | settings.options
+        for ours, rivals in _RIVALS.items():
+            if any(map(extra.get, rivals)):
+                del own[ours]
+        return {name: value for name, value in (own | extra).items() if value}
+
+    def hardware(self, train: Train) -> Hardware:
+        gpus = 0 if train.device == "cpu" else self.gpus
+        node = self.node or Partition()
+        size = node.gpu_memory_gb if gpus else None
+        return Hardware(
+            device="cuda" if gpus else "cpu",
+            bf16=bool(gpus) and node.bf16,
+            cpus=self.cpus,
+            gpus=gpus,
+            device_memory=int(size * 2**30 * _USABLE_GPU_MEMORY) if size else None,
+            host_memory=self.memory * 2**20 if self.memory else None,
+            nodes=self.settings.nodes,
+            name=f"{self.profile.name}'s compute nodes",
+            here=False,
+        )
+
+
+# sbatch refuses these options together.
+_RIVALS = {
+    "gres": ("gpus", "gpus-per-node", "gpus-per-task"),
+    "cpus-per-task": ("cpus-per-gpu",),
+    "mem": ("mem-per-cpu", "mem-per-gpu"),
+}
+
+
+def _size(size: int) -> str:
+    return f"{size}M" if size % 1024 else f"{size // 1024}G"
+
+
+def _partition(settings: Slurm, profile: Profile) -> str | None:
+    """The named partition, else the default, else the first with the GPUs that it lacks."""
+    default = profile.partitions.get(profile.partition or "")
+    if settings.partition or (default and default.gpus >= settings.gpus):
+        return settings.partition or profile.partition
+    wanted = seconds(settings.time) or 0
+    fitting = [name for name, node in profile.partitions.items() if node.gpus >= settings.gpus > 0]
+    fitting.sort(
+        key=lambda name: (seconds(profile.partitions[name].max_time or "") or wanted) < wanted
+    )
+    return fitting[0] if fitting else profile.partition
+
+
+def _share(profile: Profile, node: Partition, gpus: int) -> tuple[int, int | None]:
+    """The cores and megabytes that go with so many GPUs."""
+    even = node.cpus // node.gpus if node.cpus and node.gpus else profile.cpus_without_gpu
+    cpus = (profile.cpus_per_gpu or max(1, even)) * gpus or profile.cpus_without_gpu
+    per_gpu = megabytes(profile.memory_per_gpu or "")
+    return min(cpus, node.cpus or cpus), per_gpu * gpus if per_gpu and gpus else None
+
+
+def request(settings: Slurm, profile: Profile) -> Request:
+    partition = _partition(settings, profile)
+    node = profile.partitions.get((partition or "").partition(",")[0])
+    if not partition and len(profile.partitions) == 1:
+        (node,) = profile.partitions.values()
+    lacks_gpus = node is not None and not node.gpus and "gpus" not in settings.model_fields_set
+    gpus = 0 if lacks_gpus else settings.gpus
+    cpus, memory = _share(profile, node or Partition(), gpus)
+    cpus = settings.cpus or cpus
+    if settings.memory:
+        memory = megabytes(settings.memory)
+    elif not memory and node and node.memory and node.cpus:
+        part = max(cpus / node.cpus, gpus / max(1, node.gpus))
+        # A cluster that does not schedule memory reports 1 MB a node.
+        memory = int((megabytes(node.memory) or 0) * min(1, part)) // 1024 * 1024 or None
+    return Request(settings, profile, partition, node, gpus, cpus, memory)
+
+
+def for_transfer(settings: Slurm, profile: Profile) -> Slurm:
+    """The smallest job that the site takes, for work that only moves files."""
+    small = {
+        "nodes": 1,
+        "gpus": int("gpus" in profile.requires),
+        "cpus": 2,
+        "memory": "8G",
+        "time": "02:00:00",
+        "begin": None,
+        "partition": profile.upload.partition or settings.partition,
+    }
+    node = request(settings.model_copy(update=small), profile).node
+    limit = seconds(node.max_time or "") if node else None
+    return settings.model_copy(update=small | {"time": clock(min(7200, limit or 7200))})
+
+
+def _limits(asked: Request) -> Iterator[tuple[str, int | None, int | None, str]]:
+    """Key, what is asked, the most allowed, and by whom."""
+    node, place = asked.node or Partition(), asked.partition or asked.profile.name
+    yield "time", asked.seconds, seconds(node.max_time or ""), place
+    yield "nodes", asked.settings.nodes, node.max_nodes, place
+    yield "gpus", asked.gpus, node.gpus if asked.node else None, f"a node of {place}"
+    cpus, memory = node.cpus, megabytes(node.memory or "")
+    where = f"a node of {place}"
+    if asked.profile.share_is_limit and asked.gpus:
+        cpus, memory = _share(asked.profile, node, asked.gpus)
+        where = f"{place}, with slurm.gpus at {asked.gpus},"
+    yield "cpus", asked.cpus, cpus, where
+    yield "memory", asked.memory, memory if memory != 1 else None, where
+
+
+def findings(asked: Request) -> Iterator[Finding]:
+    """The site's rules that the request breaks."""
+    settings, profile = asked.settings, asked.profile
+    if "gpus" in profile.requires and not asked.gpus:
+        message = f"slurm.gpus: {profile.name} refuses jobs without a GPU."
+        yield Finding("no-gpu-requested", "error", message, "Set slurm.gpus to 1 or more.")
+    if "account" in profile.requires and not (settings.account or profile.account):
+        message = f"slurm.account: {profile.name} refuses jobs without an account."
+        yield Finding("cluster-rule", "error", message, "Set slurm.account to your project.")
+    if asked.partition and profile.partitions and not asked.node:
+        message = f"slurm.partition: {asked.partition} is not known, so its limits go unchecked."
+        yield Finding(
+            "cluster-rule", "warning", message, f"Known: {', '.join(profile.partitions)}."
+        )
+    for key, wanted, most, where in _limits(asked):
+        if wanted and most is not None and wanted > most:
+            show = {"time": clock, "memory": _size}.get(key, str)
+            fix = f"Set slurm.{key} to {show(most)}{' or less' if most else ''}."
+            if key == "time":
+                fix += " For a longer run, raise slurm.restarts: each job continues the last."
+            # A QOS or a reservation may lift a partition's limits on time and nodes.
+            lifted = key in ("time", "nodes") and (
+                settings.qos or "reservation" in settings.options
+            )
+            message = (
+                f"slurm.{key}: {show(wanted)} is more than the {show(most)} that {where} allows."
+            )
+            yield Finding("cluster-rule", "warning" if lifted else "error", message, fix)
+    if asked.save_seconds >= asked.seconds:
+        message = f"slurm.save_seconds: {asked.save_seconds} leaves no time to train."
+        yield Finding("cluster-rule", "error", message, "Lower it, or raise slurm.time.")
