@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -39,25 +39,6 @@ _SET_ASIDE = "damaged-"
 
 def folder_name(step: int) -> str:
     return f"step-{step:06d}"
-
-
-class LazyTensors(Mapping[str, Tensor]):
-    """Tensors that are read when asked for, and not kept."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
 
 
 class Saved:
@@ -120,8 +101,10 @@ class Saved:
 
     def weights(self) -> Mapping[str, Tensor]:
         """The weights by parameter name, each read when it is asked for."""
+        from tuneline.models.stored import Lazy  # It brings transformers, which takes seconds.
+
         names = [name for name in self.names() if name.startswith(WEIGHTS)]
-        return LazyTensors({name.removeprefix(WEIGHTS): partial(self.read, name) for name in names})
+        return Lazy({name.removeprefix(WEIGHTS): partial(self.read, name) for name in names})
 
 
 def own_share(ranks: Ranks, pieces: Iterable[Piece]) -> list[Piece]:
@@ -144,8 +127,7 @@ def write_state(ranks: Ranks, scratch: Path, share: Sequence[Piece], step: int, 
     def describe() -> None:
         state = {"format_version": FORMAT_VERSION, "step": step, "facts": json.loads(facts)}
         (scratch / STATE).write_text(json.dumps(state, indent=2) + "\n")
-        others = (path for path in scratch.iterdir() if not path.name.endswith(".safetensors"))
-        manifest.write(scratch, files | {path.name: manifest.entry(path) for path in others})
+        manifest.write(scratch, files | {STATE: manifest.entry(scratch / STATE)})
 
     ranks.first(describe)
 

@@ -9,6 +9,7 @@ from tuneline.models.base import open_base
 from tuneline.models.export import export_model
 from tuneline.runs import atomic, manifest
 from tuneline.runs.folder import RunFolder
+from tuneline.training.resume import pinned
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,7 @@ def export_run(run: RunFolder) -> None:
         )
 
     config = run.config()
-    if commit := record["model"]["commit"]:
-        pinned = config.model.model_copy(update={"revision": commit})
-        config = config.model_copy(update={"model": pinned})
-    base = open_base(config)
+    base = open_base(pinned(config))
     if base.fingerprint != record["model"]["fingerprint"]:
         raise Refused(
             f"model.base: {config.model.base or config.model.class_} has changed since training.",
@@ -51,7 +49,6 @@ def export_run(run: RunFolder) -> None:
         )
 
     atomic.clear_leftovers(run.path)
-    atomic.discard(run.model)  # Left by a kill just before the receipt.
     try:
         weights = Saved(checkpoint).weights()
         export_model(config, base, weights, run.model, stop_ids=record["stop_ids"])

@@ -1,0 +1,108 @@
+"""Replace a folder, so that a kill at any instant leaves a whole version of it."""
+
+import ctypes
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tuneline.checkpoints.ranks import shared_ranks
+from tuneline.runs import atomic
+
+PathName = str | os.PathLike[str]
+
+_AT_FDCWD = -100
+_EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS.
+_VISIBLE_SECONDS = 120  # NFS remembers for up to a minute that a name did not exist.
+
+
+def folder_at(name: PathName) -> Path:
+    """The real place of a user's folder, so that a link to it stays a link."""
+    if not os.fspath(name):
+        raise ValueError("The folder's name is empty.")
+    folder = Path(name).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{name} is a file. Name a folder, or move the file away.")
+    return folder
+
+
+def _previous(final: Path) -> Path:
+    return final.with_name(f".previous-{final.name}")
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system cannot, as on NFS and Lustre."""
+    libc, names = ctypes.CDLL(None), (bytes(first), bytes(second))
+    if hasattr(libc, "renameat2"):
+        return libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _EXCHANGE) == 0
+    return hasattr(libc, "renamex_np") and libc.renamex_np(*names, _EXCHANGE) == 0
+
+
+def restore(final: Path) -> None:
+    """Bring back the folder that a writer had moved aside when it was killed."""
+    # An empty folder counts as none: scripts often make theirs before anything else.
+    if _previous(final).is_dir() and not (final.exists() and any(final.iterdir())):
+        with suppress(FileNotFoundError):  # Another reader was first.
+            os.rename(_previous(final), final)
+        atomic.sync(final.parent)
+
+
+def _prepare(final: Path) -> Path:
+    restore(final)
+    scratch = atomic.scratch_name(final)
+    # Only this folder's leftovers: its neighbours may have live writers.
+    owners = {atomic.scratch_name(path).name.split("-", 2)[2] for path in (final, _previous(final))}
+    for path in final.parent.glob(atomic.LEFTOVER + "*-*"):
+        if path.name.split("-", 2)[2] in owners:
+            shutil.rmtree(path, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    if final.exists():
+        scratch.chmod(final.stat().st_mode | 0o700)
+    return scratch
+
+
+def _commit(scratch: Path, final: Path) -> None:
+    previous = _previous(final)
+    if not final.exists():
+        os.rename(scratch, final)
+    elif not exchange(scratch, final):
+        atomic.discard(previous)
+        os.rename(final, previous)
+        try:
+            os.rename(scratch, final)
+        except BaseException:
+            restore(final)
+            raise
+    atomic.sync(final.parent)
+    atomic.discard(previous)
+
+
+def _await(folder: Path) -> None:
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not folder.is_dir():
+        if time.monotonic() > deadline:
+            raise FileNotFoundError(f"{folder} must be on a filesystem that all nodes share.")
+        time.sleep(0.1)
+
+
+@contextmanager
+def get_temporary_folder_and_move(output_dir: PathName) -> Iterator[Path]:
+    """Yield an empty folder that replaces `output_dir` when the block ends on every rank.
+
+    All ranks get the same folder. If any of them raises, all do, and the old folder stays.
+    """
+    ranks = shared_ranks()
+    final = ranks.first(lambda: folder_at(output_dir))
+    scratch = ranks.first(lambda: _prepare(final))
+    try:
+        with ranks.together():
+            _await(scratch)
+            yield scratch
+        ranks.each(lambda: atomic.sync_tree(scratch))  # A node can sync only its own writes.
+        ranks.first(lambda: _commit(scratch, final))
+        _await(final)
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)

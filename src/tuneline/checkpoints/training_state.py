@@ -1,0 +1,312 @@
+"""Save and restore the whole state of a training loop that is not tuneline's."""
+
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from tuneline.checkpoints import pickles
+from tuneline.checkpoints.pieces import Piece
+from tuneline.checkpoints.ranks import Ranks, shared_ranks
+from tuneline.checkpoints.replacing import (
+    PathName,
+    folder_at,
+    get_temporary_folder_and_move,
+    restore,
+)
+from tuneline.checkpoints.store import STATE, WEIGHTS, Saved, find_damage, own_share, write_state
+from tuneline.checkpoints.wrappers import (
+    first_element,
+    is_deepspeed,
+    is_flat_fsdp,
+    layers_of,
+    local_part,
+    piece_of,
+    plain_name,
+)
+from tuneline.errors import TunelineError
+from tuneline.runs import manifest
+
+log = logging.getLogger(__name__)
+
+State = dict[str, Any]
+
+_TAG = "deepspeed"
+_OLD_FILE = "training_state.pt"
+# DeepSpeed hands these back among the caller's own keys.
+_DEEPSPEED_KEYS = {
+    *("buffer_names", "data_sampler", "ds_config", "ds_version", "frozen_param_fragments"),
+    *("frozen_param_shapes", "global_samples", "optimizer", "param_shapes", "random_ltd"),
+    *("shared_params", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+}
+
+
+def _random_state() -> State:
+    state = {"python": random.getstate(), "numpy": np.random.get_state()}
+    state["cpu"] = torch.get_rng_state()
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def _set_random_state(state: State) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
+
+
+class _Held:
+    """A model's and an optimizer's state by plain parameter name, however the model is wrapped."""
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.flat_fsdp = next(filter(is_flat_fsdp, layers_of(model)), None)
+        self.module = layers_of(model)[-1]
+        if self.flat_fsdp is None:
+            self.entries = self.module.state_dict(keep_vars=True)
+        else:
+            with self._gathered():
+                self.entries = self.flat_fsdp.state_dict()
+        named = self.module.named_parameters()
+        self.names = {id(parameter): plain_name(name) for name, parameter in named}
+
+    def _gathered(self) -> AbstractContextManager[None]:
+        from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+
+        assert self.flat_fsdp is not None
+        on_host = FullStateDictConfig(offload_to_cpu=next(self.module.parameters()).is_cuda)
+        return self.flat_fsdp.state_dict_type(
+            self.flat_fsdp, StateDictType.FULL_STATE_DICT, on_host
+        )
+
+    def _is_weight(self, value: object) -> bool:
+        return isinstance(value, nn.Parameter | DTensor if self.flat_fsdp is None else Tensor)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Tied weights come once, under their first name."""
+        first: dict[int, str] = {}
+        return {
+            plain_name(name): value
+            for name, value in self.entries.items()
+            if self._is_weight(value) and first.setdefault(id(value), name) == name
+        }
+
+    def buffers(self) -> State:
+        """Unlike weights, these may differ between ranks."""
+        return {plain_name(k): v for k, v in self.entries.items() if not self._is_weight(v)}
+
+    def optimized(self) -> dict[str, Tensor]:
+        """The optimizer's parameters in its order. One outside the model is named by position."""
+        parameters = (p for group in self.optimizer.param_groups for p in group["params"])
+        return {self.names.get(id(p), f"#{i}"): p for i, p in enumerate(parameters)}
+
+    def optimizer_state(self) -> State:
+        if self.flat_fsdp is not None:
+            with self._gathered():
+                return self.flat_fsdp.optim_state_dict(self.flat_fsdp, self.optimizer)
+        state, names = self.optimizer.state_dict(), list(self.optimized())
+        groups = [g | {"params": [names[i] for i in g["params"]]} for g in state["param_groups"]]
+        values = {names[index]: value for index, value in state["state"].items()}
+        return state | {"state": values, "param_groups": groups}
+
+    def load(self, saved: Saved, own: State) -> None:
+        weights = self.weights()
+        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        names = [name for name in saved.names() if name.startswith(WEIGHTS)]
+        stored = {name.removeprefix(WEIGHTS): saved.layout(name)[0] for name in names}
+        for name in sorted(shapes.keys() | stored.keys()):
+            if shapes.get(name) != stored.get(name):
+                raise ValueError(
+                    f"{saved.path} is of another model: {name} is {stored.get(name, 'missing')} "
+                    f"there and {shapes.get(name, 'missing')} here."
+                )
+        if self.optimizer is not None:
+            self._load_optimizer(saved, own["optimizer"])
+        for name, weight in weights.items():
+            _fill(saved, WEIGHTS + name, weight)
+        if self.flat_fsdp is not None:
+            with self._gathered():
+                self.flat_fsdp.load_state_dict(self.entries)
+        elif buffers := own["buffers"]:
+            found = {k: buffers[plain_name(k)] for k in self.entries if plain_name(k) in buffers}
+            self.module.load_state_dict(found, strict=False)
+
+    def _load_optimizer(self, saved: Saved, state: State | None) -> None:
+        if state is None:
+            raise ValueError(f"{saved.path} was saved without an optimizer.")
+        parameters = self.optimized() if self.flat_fsdp is None else {}
+        if self.flat_fsdp is None:
+            names = iter(parameters)
+            groups = [[next(names) for _ in g["params"]] for g in self.optimizer.param_groups]
+            if [set(g["params"]) for g in state["param_groups"]] != list(map(set, groups)):
+                raise ValueError(f"{saved.path} is of an optimizer with other parameter groups.")
+            for group, order in zip(state["param_groups"], groups, strict=True):
+                group["params"] = order
+        for stored in saved.names():
+            if stored.startswith("optimizer/"):
+                name, key = stored.removeprefix("optimizer/").rsplit("/", 1)
+                state["state"][name][key] = _read_like(saved, stored, parameters.get(name))
+        if self.flat_fsdp is not None:
+            with self._gathered():
+                state = self.flat_fsdp.optim_state_dict_to_load(
+                    self.flat_fsdp, self.optimizer, state
+                )
+        self.optimizer.load_state_dict(state)
+
+
+@torch.no_grad()
+def _fill(saved: Saved, name: str, tensor: Tensor) -> None:
+    if first_element(tensor) is None:
+        whole = saved.read(name)
+        tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements))
+        return
+    piece, part = piece_of(name, tensor), local_part(tensor)
+    saved.fill([piece])
+    if not part.is_contiguous():
+        part.copy_(piece.values.view(part.shape))
+
+
+def _read_like(saved: Saved, name: str, parameter: Tensor | None) -> Tensor:
+    """An optimizer's tensor, sharded as its parameter is."""
+    shape, dtype = saved.layout(name)
+    if not isinstance(parameter, DTensor) or shape != parameter.shape:
+        return saved.read(name)
+    tensor = torch.empty_like(parameter, dtype=dtype)
+    _fill(saved, name, tensor)
+    return tensor
+
+
+def _pieces(held: _Held, own: State) -> Iterator[Piece]:
+    """The large tensors. The rest is added to `own`."""
+    for name, weight in held.weights().items():
+        yield piece_of(WEIGHTS + name, weight)
+    own["buffers"], own["optimizer"] = held.buffers(), None
+    if held.optimizer is not None:
+        state = held.optimizer_state()
+        own["optimizer"] = state | {"state": {name: {} for name in state["state"]}}
+        for name, values in state["state"].items():
+            for key, value in values.items():
+                if isinstance(value, Tensor):
+                    yield piece_of(f"optimizer/{name}/{key}", value)
+                else:
+                    own["optimizer"]["state"][name][key] = value
+
+
+def _stateful(optimizer: Any, lr_scheduler: Any) -> State:
+    """Accelerate keeps fp16's loss scaler on its optimizer."""
+    parts = {"scheduler": lr_scheduler, "scaler": getattr(optimizer, "scaler", None)}
+    return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+
+def save_training_checkpoint(
+    training_state_dir: PathName,
+    model: nn.Module,
+    optimizer: Any,
+    lr_scheduler: Any,
+    extra_training_state: Mapping[str, Any] | None = None,
+) -> None:
+    """Replace the folder with the weights, optimizer, scheduler, random state and extra state."""
+    ranks = shared_ranks()
+    engine = next(filter(is_deepspeed, layers_of(model)), None)
+    own = {name: part.state_dict() for name, part in _stateful(optimizer, lr_scheduler).items()}
+    own["random"] = _random_state()
+    own["extra"] = None if extra_training_state is None else dict(extra_training_state)
+    with ranks.together():
+        pieces = list(_pieces(_Held(model, optimizer), own)) if engine is None else []
+        pieces.append(Piece.of(f"rank/{ranks.rank}", pickles.to_tensor(own, "The training state")))
+    share = own_share(ranks, pieces)
+
+    with get_temporary_folder_and_move(training_state_dir) as scratch:
+        if engine is not None:
+            engine.save_checkpoint(str(scratch), tag=_TAG, client_state={})
+        write_state(ranks, scratch, share, 0, "{}")
+        if engine is not None:
+            ranks.first(lambda: _list_deepspeed_files(scratch))
+
+
+def _list_deepspeed_files(folder: Path) -> None:
+    theirs = {f"{_TAG}/{name}": entry for name, entry in manifest.describe(folder / _TAG).items()}
+    manifest.write(folder, manifest.read(folder) | theirs)
+
+
+def load_training_checkpoint(
+    training_state_dir: PathName, model: nn.Module, optimizer: Any, lr_scheduler: Any
+) -> dict[str, Any]:
+    """Restore the model, optimizer, scheduler and random state in place; return the extra state.
+
+    Raises FileNotFoundError if the folder holds no checkpoint.
+    """
+    ranks = shared_ranks()
+    folder = ranks.first(lambda: folder_at(training_state_dir))
+    ranks.first(lambda: restore(folder))
+    engine = next(filter(is_deepspeed, layers_of(model)), None)
+    found = ranks.first(lambda: {path.name for path in folder.glob("*")})
+    if not found & {manifest.MANIFEST, STATE, _TAG, _OLD_FILE}:
+        raise FileNotFoundError(f"{folder} holds no training checkpoint.")
+    if engine is None and _TAG in found:
+        raise ValueError(f"{folder} is a DeepSpeed checkpoint. Pass the engine as the model.")
+    if engine is not None and _TAG not in found:
+        raise ValueError(f"{folder} was saved without DeepSpeed. Load it into a plain model.")
+    if found & {manifest.MANIFEST, STATE}:
+        return _load(ranks, folder, model, engine, optimizer, lr_scheduler)
+
+    if engine is not None:
+        extra = _load_engine(engine, folder)
+    else:
+        extra = pickles.load(folder / _OLD_FILE, str(folder / _OLD_FILE))
+        optimizer_state = extra.pop("optimizer_state")
+        if optimizer is not None:
+            optimizer.load_state_dict(optimizer_state)
+    schedule = extra.pop("lr_scheduler_state", None)
+    if lr_scheduler is not None and schedule is not None:
+        lr_scheduler.load_state_dict(schedule)
+    elif lr_scheduler is not None and getattr(engine, "lr_scheduler", None) is None:
+        log.warning("%s holds no scheduler state, so the scheduler was left as it is.", folder)
+    return extra
+
+
+def _load_engine(engine: Any, folder: Path) -> State:
+    path, client_state = engine.load_checkpoint(str(folder), tag=_TAG)
+    if path is None:
+        raise FileNotFoundError(f"{folder / _TAG} lacks this rank's model states.")
+    return {key: value for key, value in client_state.items() if key not in _DEEPSPEED_KEYS}
+
+
+def _load(
+    ranks: Ranks, folder: Path, model: nn.Module, engine: Any, optimizer: Any, lr_scheduler: Any
+) -> State:
+    if problem := find_damage(ranks, folder):
+        raise TunelineError(
+            f"{folder} is damaged: {problem}.", "Load an earlier copy.", id="damaged-checkpoint"
+        )
+    with ranks.together():
+        saved = Saved(folder)
+        first = pickles.from_tensor(saved.read("rank/0"), str(folder))
+        name = f"rank/{ranks.rank}"
+        own = pickles.from_tensor(saved.read(name), str(folder)) if name in saved.names() else None
+        state = own or first
+        parts = _stateful(optimizer, lr_scheduler)
+        if "scheduler" in parts and "scheduler" not in state:
+            raise ValueError(f"{folder} was saved without a scheduler.")
+        if engine is not None:
+            _load_engine(engine, folder)
+        else:
+            _Held(model, optimizer).load(saved, state)
+        for key in parts.keys() & state.keys():
+            parts[key].load_state_dict(state[key])
+        if own:  # A new rank keeps its own stream, rather than repeat rank 0's.
+            _set_random_state(own["random"])
+    return (first if state["extra"] is None else state)["extra"] or {}

@@ -1,0 +1,88 @@
+"""PyTorch's FSDP2: weights, gradients and optimizer are sharded, and gathered a layer at a time."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from tuneline.checkpoints.pieces import Piece
+from tuneline.checkpoints.wrappers import local_part, piece_of
+from tuneline.config.train import Train
+from tuneline.models.load import empty_model, initial_weights
+from tuneline.models.skeleton import replace_tensors
+from tuneline.training.batches import Batch
+from tuneline.training.engines import optimizers, spread
+from tuneline.training.engines.engine import Setup
+from tuneline.training.objective import Objective
+
+
+def _as_stored(frozen_dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return tensor.to(frozen_dtype) if frozen and tensor.is_floating_point() else tensor
+
+
+class Fsdp:
+    def __init__(self, setup: Setup) -> None:
+        model = empty_model(setup.config, setup.base)
+        replace_tensors(model, partial(_as_stored, setup.dtype))
+        self.objective = Objective(model, setup.tuning)
+        self._device = setup.device
+        mesh = init_device_mesh(setup.device.type, (dist.get_world_size(),))
+        policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
+        for unit in [*spread.units(model), self.objective]:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+        self.objective.to_empty(device=setup.device)
+        weights = initial_weights(setup.config, setup.base)
+        spread.load_buffers(model, weights, setup.device)
+        for name, parameter in model.named_parameters():
+            piece = piece_of(name, parameter)
+            piece.values.copy_(weights[name].view(-1)[piece.start : piece.stop])
+        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._stored = spread.StoredBuffers(model)
+
+    def parameters_held(self) -> int:
+        return sum(local_part(parameter).numel() for parameter in self.objective.parameters())
+
+    def start_stage(self, train: Train) -> None:
+        self.__dict__.pop("optimizer", None)  # Frees the last stage's state before making more.
+        self.optimizer = optimizers.build(self._trained, train)
+
+    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+        # Every pass scatters its gradient: waiting for the last would keep it whole on each rank.
+        loss, sums = self.objective(batch, spread.averaged(scale))
+        loss.backward()
+        return sums
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        sums = self.objective(batch, 1.0)[1]
+        self.objective.reshard()  # The outermost unit stays gathered for a backward pass.
+        return sums
+
+    def _gradients(self) -> list[Tensor]:
+        return [local_part(p.grad) for p in self._trained.values() if p.grad is not None]
+
+    def gradient_norm(self) -> float:
+        return spread.sharded_norm(self._gradients(), self._device)
+
+    def update(self, learning_rate: float, clip: float) -> None:
+        spread.prepare_step(self.optimizer, self._gradients(), learning_rate, clip)
+        self.optimizer.step()
+        self.discard()
+        self._stored.follow_first()
+
+    def discard(self) -> None:
+        self.optimizer.zero_grad()
+
+    def pieces(self, optimizer: bool) -> list[Piece]:
+        tensors = {f"weights/{n}": t for n, t in (self._trained | self._stored.now()).items()}
+        for name, parameter in self._trained.items() if optimizer else ():
+            state = self.optimizer.state[parameter]
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in state.items()}
+        return [piece_of(name, tensor) for name, tensor in tensors.items()]
+
+    def loaded(self) -> None:
+        """The shards are the only copy."""

@@ -1,0 +1,107 @@
+"""The store where a run's launchers and ranks find each other, and say how they ended."""
+
+import json
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+
+from torch.distributed import DistError, TCPStore
+
+from tuneline.errors import Finding, Paused, Refused, TunelineError
+
+LOOPBACK = "127.0.0.1"
+# How long ranks wait for one that is busy, say preparing the data. A dead one is seen at once.
+PATIENCE = timedelta(hours=1)
+POLL_SECONDS = 0.1
+
+_REPORTS = "tuneline/reports"
+_ERRORS = {kind.exit_code: kind for kind in (TunelineError, Refused, Paused)}
+_ECHOES = ("gloo/transport", "by peer", "NCCL error", "NCCL communicator")
+
+
+@dataclass(frozen=True)
+class Report:
+    rank: int
+    code: int = 0
+    findings: list[dict[str, str]] = field(default_factory=list)
+    details: str = ""  # The traceback of an error that tuneline does not know.
+    echo: bool = False  # It says no more than that another rank is gone.
+
+    @classmethod
+    def of(cls, rank: int, error: BaseException) -> "Report":
+        if isinstance(error, TunelineError):
+            return cls(rank, error.exit_code, list(map(asdict, error.findings)))
+        echo = isinstance(error, DistError) or any(words in str(error) for words in _ECHOES)
+        finding = Finding("rank-failed", "error", f"Rank {rank}: {type(error).__name__}: {error}")
+        return cls(rank, 1, [asdict(finding)], "".join(traceback.format_exception(error)), echo)
+
+    @classmethod
+    def of_death(cls, rank: int, status: int) -> "Report":
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited {status}"
+        fix = "Run the same command to continue from the last checkpoint."
+        if status == -signal.SIGKILL:
+            fix += " If the host ran out of memory, ask for more or lower train.micro_tokens."
+        message = f"Rank {rank} on {socket.gethostname()} {how}."
+        return cls.of(rank, TunelineError(message, fix, id="rank-died"))
+
+    @property
+    def failed(self) -> bool:
+        return self.code not in (0, Paused.exit_code)
+
+    def raise_error(self) -> None:
+        if self.code:
+            first = self.findings[0]
+            kind = _ERRORS.get(self.code, TunelineError)
+            error = kind(first["message"], first["fix"], id=first["id"])
+            error.findings = [
+                Finding(f["id"], "error", f["message"], f["fix"]) for f in self.findings
+            ]
+            raise error
+
+
+def deciding(reports: Sequence[Report]) -> Report:
+    """The first real error in order of arrival; else the first of any kind; else a pause."""
+    return min(reports, key=lambda report: (not report.failed, report.echo, not report.code))
+
+
+class Meeting:
+    def __init__(self, host: str, port: int, listener: int | None = None) -> None:
+        self.host, self.port = host, port
+        self._store = TCPStore(
+            host,
+            port,
+            is_master=listener is not None,
+            timeout=timedelta(minutes=5),
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
+
+    @classmethod
+    def open(cls, host: str) -> "Meeting":
+        """Serve on a free port. torchrun's rendezvous shares it, so no other run can take it."""
+        # A node's own name often resolves to loopback on the node itself.
+        address = LOOPBACK if host == LOOPBACK else ""
+        both = not address and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family, dualstack_ipv6=both)
+        return cls(host, listener.getsockname()[1], listener.detach())
+
+    def report(self, report: Report) -> None:
+        self._store.append(_REPORTS, json.dumps(asdict(report)) + "\n")
+
+    def reports(self) -> list[Report]:
+        lines = self._store.get(_REPORTS).splitlines() if self._store.check([_REPORTS]) else []
+        return [Report(**json.loads(line)) for line in lines]
+
+    def await_reports(self, count: int) -> None:
+        while len(self.reports()) < count:
+            time.sleep(POLL_SECONDS)
+
+    def count(self, event: str, more: int = 0) -> int:
+        """How often the event has happened, after adding `more`."""
+        return self._store.add(f"tuneline/{event}", more)

@@ -1,0 +1,92 @@
+"""The program of one rank: join the others, train, and tell the launcher how that ended."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from tuneline.errors import TunelineError
+from tuneline.runs import lease
+from tuneline.runs.folder import RunFolder
+
+
+def _die_with(launcher: int, last_words: list[Callable[[], object]]) -> None:
+    """torchrun gives each rank a session of its own, so nothing else would end an orphan."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    threading.Timer(1, os._exit, [1]).start()
+    with suppress(RuntimeError):
+        for say in last_words:
+            say()
+    os._exit(1)
+
+
+def _confirmation(run: RunFolder, launcher: int) -> Callable[[], None]:
+    """Rank 0 writes under its launcher's lease."""
+
+    def confirm() -> None:
+        owner = lease.holder(run.path)
+        if not owner or (owner.host, owner.pid) != (lease.Owner.this_process().host, launcher):
+            raise TunelineError(
+                f"{run.path}: another process took this run over, or it was moved.",
+                "Nothing is lost: `tuneline status` shows where it stands.",
+                id="lease-lost",
+            )
+
+    return confirm
+
+
+def _set_up_process() -> None:
+    if os.environ["GROUP_WORLD_SIZE"] == "1":
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    log = logging.getLogger("tuneline")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO if os.environ["RANK"] == "0" else logging.ERROR)
+    log.propagate = False
+
+
+def _train(run: RunFolder, launcher: int) -> None:
+    import torch.distributed as dist
+
+    from tuneline.training import devices, meeting, worker
+
+    config = run.config()
+    device = devices.claim(config.train, devices.detect(config.train))
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, timeout=meeting.PATIENCE, device_id=bound)
+    worker.train(config, run, _confirmation(run, launcher))
+
+
+def main(folder: str, launcher: str, threads: str) -> NoReturn:
+    last_words: list[Callable[[], object]] = []
+    threading.Thread(target=_die_with, args=(int(launcher), last_words), daemon=True).start()
+    os.environ.setdefault("OMP_NUM_THREADS", threads)
+    _set_up_process()
+    from tuneline.training.meeting import Meeting, Report
+
+    rank = int(os.environ["RANK"])
+    meeting = Meeting(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if os.environ["GROUP_RANK"] != "0":  # NCCL would leave the other nodes waiting.
+        last_words.append(lambda: meeting.count("deaths", 1))
+    try:
+        _train(RunFolder(Path(folder)), int(launcher))
+        report = Report(rank)
+    except BaseException as error:
+        report = Report.of(rank, error)
+    with suppress(RuntimeError):  # Node 0 is gone.
+        meeting.report(report)
+        # Leaving sooner would cut the connections of ranks that are still at work.
+        meeting.await_reports(int(os.environ["WORLD_SIZE"]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # Tearing a process group down can hang, and everything is on disk.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
