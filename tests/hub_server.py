@@ -116,6 +116,7 @@ class Hub:
     def __init__(self):
         self.repos, self.large, self.xorbs, self.faults = {}, {}, {}, []
         self.requests = []  # "METHOD path"
+        self.clients = set()  # The address of each connection.
         self.uploads = []  # (protocol, sha256) for each large file that arrived
         self.tamper = None  # (path, content) -> content, applied to what is committed
         self.lock = threading.RLock()
@@ -191,7 +192,9 @@ class Hub:
         name = f"{asked['organization']}/{asked['name']}"
         self._may_write(call, name)
         if name in self.repos:
-            raise Reply(409, {"error": "You already created this repo", "url": f"{self.url}/{name}"})
+            raise Reply(
+                409, {"error": "You already created this repo", "url": f"{self.url}/{name}"}
+            )
         private = asked.get("visibility") == "private"
         self.add(name, {".gitattributes": b"*.safetensors filter=lfs\n"}, private=private)
         return {"url": f"{self.url}/{name}"}
@@ -202,7 +205,12 @@ class Hub:
     def info(self, call, name, revision):
         commit, files = self._at(call, name, revision)
         siblings = [{"rfilename": path} for path in files]
-        return {"id": name, "sha": commit, "private": self.repos[name].private, "siblings": siblings}
+        return {
+            "id": name,
+            "sha": commit,
+            "private": self.repos[name].private,
+            "siblings": siblings,
+        }
 
     def tree(self, call, name, revision):
         return [
@@ -282,7 +290,9 @@ class Hub:
             else:
                 inline = kind == "file"
                 content = base64.b64decode(value["content"]) if inline else self.large[value["oid"]]
-                files[value["path"]] = self.tamper(value["path"], content) if self.tamper else content
+                files[value["path"]] = (
+                    self.tamper(value["path"], content) if self.tamper else content
+                )
         commit = repo.commit(files)
         return {"commitOid": commit, "commitUrl": f"{self.url}/{name}/commit/{commit}"}
 
@@ -329,6 +339,7 @@ class Handler(BaseHTTPRequestHandler):
     def _fault_for(self, request):
         with self.server.hub.lock:
             self.server.hub.requests.append(request)
+            self.server.hub.clients.add(self.client_address)
             for fault in self.server.hub.faults:
                 if fault.times and fault.fragment in request:
                     fault.times -= 1
@@ -378,7 +389,9 @@ def hub(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
 
         def use(token=WRITE_TOKEN, xet=False, **variables):
-            for name, value in (server.environment(tmp_path / "hf", token, xet) | variables).items():
+            for name, value in (
+                server.environment(tmp_path / "hf", token, xet) | variables
+            ).items():
                 patch.setenv(name, value)
             reread_environment()
 

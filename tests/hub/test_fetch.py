@@ -4,7 +4,7 @@ import numpy
 import pytest
 from safetensors.numpy import save
 
-from tests.hub_server import STRANGER_TOKEN, hub  # noqa: F401
+from tests.hub_server import STRANGER_TOKEN
 from tuneline.errors import Refused
 from tuneline.hub import client
 from tuneline.hub.fetch import fetch, resolve, resolve_small

@@ -158,12 +158,16 @@ def _from_hub(name: str, revision: str | None, *, weights: bool, hashes: bool) -
         if files.weight_files(missing):
             log.info("Downloading %s (%.2f GB).", name, sum(listed[f].size for f in missing) / 1e9)
         patterns = [glob.escape(file) for file in missing]
-        client.persist(lambda: api.snapshot_download(name, revision=commit, allow_patterns=patterns))
+        client.persist(
+            lambda: api.snapshot_download(name, revision=commit, allow_patterns=patterns)
+        )
     for file in wanted:
         if _intact(folder / file, listed[file], hashes):
             continue
         log.warning("%s: the cached %s is damaged. Fetching it again.", name, file)
-        client.persist(partial(api.hf_hub_download, name, file, revision=commit, force_download=True))
+        client.persist(
+            partial(api.hf_hub_download, name, file, revision=commit, force_download=True)
+        )
         if not _intact(folder / file, listed[file], hashes=True):
             raise TunelineError(
                 f"{name}: {file} does not match the Hub's hash after a second download.",

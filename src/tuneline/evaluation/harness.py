@@ -1,0 +1,166 @@
+"""Hand one model and seed to lm-eval, or to the user's command, in a process of its own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuneline.config.release import Evaluate
+from tuneline.errors import Refused, TunelineError, missing_extra
+from tuneline.evaluation.parallel import Heads, tensor_parallel
+from tuneline.evaluation.scores import read_results
+from tuneline.runs import atomic
+from tuneline.runs.folder import read_json
+
+SCRIPT = Path(__file__).with_name("lm_eval_script.py")
+RESULTS = "results.json"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is evaluated. For an adapter, `folder` holds it and the tokenizer, and `base` the rest."""
+
+    folder: Path
+    base: Path | None = None
+    chat: bool = False
+    remote_code: bool = False
+
+
+def interpreter(settings: Evaluate) -> str:
+    if not settings.environment:
+        return sys.executable
+    path = Path(settings.environment)
+    python = path / "bin" / "python" if path.is_dir() else path
+    if not python.is_file() or not os.access(python, os.X_OK):
+        raise Refused(
+            f"evaluate.environment: {python} is not a program.",
+            "Name a virtual or conda environment's folder, or its python.",
+            id="evaluate-environment",
+        )
+    return str(python)
+
+
+def find_package(settings: Evaluate, package: str) -> Path:
+    """Where the evaluation's environment has the package, found without importing it."""
+    python = interpreter(settings)
+    code = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
+    found = subprocess.run([python, "-c", code, package], capture_output=True, text=True)
+    if found.returncode == 0:
+        return Path(found.stdout.strip()).parent
+    if package == "lm_eval" and not settings.environment:
+        raise missing_extra("evaluate.tasks", "eval")
+    raise Refused(
+        f"evaluate: {python} has no {package}.",
+        f'Run `pip install "lm-eval[{settings.backend}]"` in an environment of its own, '
+        "and name that in evaluate.environment.",
+        id="evaluate-environment",
+    )
+
+
+def parallel_size(settings: Evaluate, model: Path, gpus: int) -> int:
+    heads = Heads.of(read_json(model / "config.json") or {})
+    return tensor_parallel(heads, gpus, settings.tensor_parallel)
+
+
+def model_args(settings: Evaluate, subject: Subject, gpus: int, seed: int | None) -> dict[str, Any]:
+    weights, folder = subject.base or subject.folder, str(subject.folder)
+    arguments: dict[str, Any] = {"pretrained": str(weights), "tokenizer": folder}
+    if subject.remote_code:
+        arguments["trust_remote_code"] = True
+    if settings.backend == "hf":
+        arguments |= {"peft": folder} if subject.base else {}
+        arguments |= {"parallelize": True} if gpus > 1 else {}
+    else:
+        arguments["tensor_parallel_size"] = parallel_size(settings, weights, gpus)
+        arguments |= {} if seed is None else {"seed": seed}
+        if subject.base:
+            rank = (read_json(subject.folder / "adapter_config.json") or {}).get("r", 16)
+            allowed = max(8, 1 << (rank - 1).bit_length())  # vLLM takes powers of two.
+            arguments |= {"lora_local_path": folder, "max_lora_rank": allowed}
+    return arguments | settings.model_args
+
+
+def _run(settings: Evaluate, command: Sequence[str], log: Path, request: Any = None) -> None:
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    if settings.environment:
+        programs = os.path.dirname(interpreter(settings))
+        environment["PATH"] = programs + os.pathsep + environment.get("PATH", "")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        start = output.tell()
+        try:
+            code = subprocess.run(
+                command,
+                input=json.dumps(request).encode() if request else b"",
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=settings.include_path,
+                env=environment,
+            ).returncode
+        except OSError as error:
+            raise Refused(
+                f"evaluate: {error.filename}: {error.strerror}.",
+                "Correct evaluate.command or evaluate.include_path.",
+                id="evaluate-command",
+            ) from None
+    if code:
+        with log.open(errors="replace") as printed:
+            printed.seek(start)
+            tail = "".join(f"\n  {line.rstrip()[:300]}" for line in deque(printed, maxlen=5))
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        raise TunelineError(
+            f"The evaluation {ending}.{tail}",
+            f"`tuneline why {log}` explains the log.",
+            id="evaluation-failed",
+        )
+
+
+def _script(settings: Evaluate, log: Path, request: dict[str, Any]) -> None:
+    find_package(settings, "lm_eval")
+    shared = {"tasks", "include_path", "limit", "fewshot", "backend", "batch_size"}
+    request = settings.model_dump(include=shared) | request
+    _run(settings, [interpreter(settings), str(SCRIPT)], log, request)
+
+
+def download_tasks(settings: Evaluate, log: Path) -> None:
+    """Put the tasks' data in the cache, for nodes that cannot download it."""
+    if not settings.command:
+        _script(settings, log, {})
+
+
+def evaluate(
+    settings: Evaluate, subject: Subject, *, seed: int | None, gpus: int, folder: Path, log: Path
+) -> None:
+    """Create `folder`, with whole results in it as RESULTS, or raise."""
+    attempt = folder.with_name(f"{folder.name}.unfinished")  # It stays, as evidence.
+    atomic.discard(attempt)
+    # A killed parent's harness can outlive it, and must not write into the next try's folder.
+    output = attempt / str(os.getpid())
+    output.mkdir(parents=True)
+    results = output / RESULTS
+    if settings.command:
+        fields = {
+            "model": subject.folder,
+            "results": results,
+            "output": output,
+            "tasks": ",".join(settings.tasks),
+            "seed": seed or 0,
+            "tensor_parallel": parallel_size(settings, subject.base or subject.folder, gpus),
+        }
+        field = re.compile(rf"\{{({'|'.join(fields)})\}}")
+        _run(settings, [field.sub(lambda m: str(fields[m[1]]), w) for w in settings.command], log)
+        # lm-eval's command line adds a folder and a timestamp to the name that it is given.
+        if not results.exists() and (stamped := sorted(output.rglob("results*.json"))):
+            stamped[-1].rename(results)
+    else:
+        request = {"results": str(results), "seed": seed, "gpus": gpus, "chat": subject.chat}
+        _script(settings, log, request | {"model_args": model_args(settings, subject, gpus, seed)})
+    read_results(results, settings.tasks, settings.limit)
+    atomic.commit_folder(output, folder)
+    atomic.discard(attempt)

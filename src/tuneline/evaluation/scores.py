@@ -1,0 +1,138 @@
+"""A score, reading scores from a results file, and a run's scores."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tuneline.errors import TunelineError
+from tuneline.runs.folder import RunFolder
+
+MAX_RESULTS_BYTES = 200_000_000
+_NOT_METRICS = {"alias", "name", "sample_len", "sample_count", "samples", " "}
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    metric: str
+    filter: str
+    value: float
+    stderr: float | None
+    seed: int | None = None
+    model: str = "tuned"  # Or "base".
+    revision: str | None = None  # The commit on the Hub, if that is what was evaluated.
+    template: str | None = None  # SHA-256 of the chat template, if one was applied.
+    harness: str = ""
+    rows: int | None = None
+
+    @property
+    def label(self) -> str:
+        label = f"{self.task} {self.metric}"
+        return label if self.filter == "none" else f"{label} ({self.filter})"
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One metric over the seeds. `stderr` is the mean of the harness's standard errors."""
+
+    value: float
+    stderr: float | None
+    low: float
+    high: float
+    seeds: int
+
+    def __str__(self) -> str:
+        error = "" if self.stderr is None else f" ± {self.stderr:.4f}"
+        spread = f" ({self.low:.4f} to {self.high:.4f}, {self.seeds} seeds)"
+        return f"{self.value:.4f}{error}{spread if self.seeds > 1 else ''}"
+
+
+def over_seeds(scores: Iterable[Score], model: str = "tuned") -> dict[str, Mean]:
+    by_label = defaultdict(list)
+    for score in scores:
+        if score.model == model:
+            by_label[score.label].append(score)
+    means = {}
+    for label, group in by_label.items():
+        values = [score.value for score in group]
+        errors = [score.stderr for score in group if score.stderr is not None]
+        stderr = fmean(errors) if errors else None
+        means[label] = Mean(fmean(values), stderr, min(values), max(values), len(values))
+    return means
+
+
+def scores_of(run: RunFolder) -> list[Score]:
+    return [Score(**score) for score in (run.receipt("evaluate") or {}).get("scores", [])]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _section(results: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    return results[key] if isinstance(results.get(key), Mapping) else {}
+
+
+def _task_scores(task: str, values: Any, rows: int | None, harness: str) -> list[Score]:
+    scores = []
+    for key, value in values.items() if isinstance(values, Mapping) else ():
+        metric, comma, filter = key.partition(",")
+        if key in _NOT_METRICS or metric.endswith("_stderr") or not _is_number(value):
+            continue
+        if not math.isfinite(value):
+            raise ValueError(f"{task} has {value} as its {metric}")
+        error = values.get(f"{metric}_stderr{comma}{filter}")
+        stderr = float(error) if _is_number(error) and math.isfinite(error) else None
+        scores.append(
+            Score(task, metric, filter or "none", float(value), stderr, harness=harness, rows=rows)
+        )
+    return scores
+
+
+def parse(results: Mapping[str, Any], tasks: Sequence[str], limit: int | None) -> list[Score]:
+    """lm-eval's format, or plain {task: {metric: value}}. ValueError says what is missing."""
+    version = results.get("lm_eval_version")
+    harness = f"lm-eval {version}" if version else str(results.get("harness", "command"))
+    by_task = _section(results, "results") if "results" in results else results
+    scores = []
+    for task, values in by_task.items():
+        counts = _section(_section(results, "n-samples"), task)
+        rows, total = counts.get("effective"), counts.get("original")
+        if isinstance(rows, int) and isinstance(total, int):
+            if not rows or rows < min(total, limit or total):
+                raise ValueError(f"{task} was scored on {rows:,} of {total:,} rows")
+        scores += _task_scores(task, values, rows if isinstance(rows, int) else None, harness)
+    scored, groups = {score.task for score in scores}, _section(results, "group_subtasks")
+    # Only the harness can tell what a tag or a wildcard stands for.
+    expected = [*results.get("expected_tasks", tasks), *_section(results, "configs")]
+    expected += [task for members in groups.values() for task in members]
+    if lacking := [t for t in dict.fromkeys(expected) if t not in scored and not groups.get(t)]:
+        raise ValueError(f"there is no score for {', '.join(lacking)}")
+    if not scores:
+        raise ValueError("there is no score in it")
+    return scores
+
+
+def read_results(path: Path, tasks: Sequence[str], limit: int | None) -> list[Score]:
+    try:
+        if not path.is_file():
+            raise ValueError("the file was not written")
+        if path.stat().st_size > MAX_RESULTS_BYTES:
+            raise ValueError(f"the file is over {MAX_RESULTS_BYTES // 10**6} MB")
+        results = json.loads(path.read_bytes())
+        if not isinstance(results, dict):
+            raise ValueError("the file holds no JSON object")
+        return parse(results, tasks, limit)
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = f"not JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
+        raise TunelineError(
+            f"{path}: the evaluation exited with 0, but its results are empty or partial: "
+            f"{problem}.",
+            'Read its log. Results are lm-eval\'s JSON, or {"TASK": {"METRIC": 0.5}}.',
+            id="results-incomplete",
+        ) from None

@@ -1,0 +1,52 @@
+"""A model folder's chat template, and a view of the folder with another one."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tuneline.errors import ConfigError
+from tuneline.hub import files
+from tuneline.runs.folder import read_json
+
+JINJA, SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+
+
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
+        raise ConfigError(
+            f"evaluate.chat_template: {path}: {cause}.", "Name a .jinja file saved as UTF-8."
+        ) from None
+
+
+def template_of(folder: Path) -> str | None:
+    if (folder / JINJA).is_file():
+        return read_template(folder / JINJA)
+    template = (read_json(folder / SETTINGS) or {}).get("chat_template")
+    if isinstance(template, list):
+        return {named["name"]: named["template"] for named in template}.get("default")
+    return template
+
+
+def with_template(folder: Path, template: str | None, view: Path) -> Path:
+    """`folder` if it has this template, else `view` made to stand for it.
+
+    The folder may be in the Hub's shared cache, so it is never written to. And lm-eval ignores a
+    template that is passed as text.
+    """
+    if template is None or template == template_of(folder):
+        return folder
+    view.mkdir()
+    for name in files.names_in(folder):
+        if "/" in name or name in (JINJA, SETTINGS, "chat_template.json"):
+            continue
+        if name.endswith(".py"):  # transformers looks for a module's siblings behind the link.
+            shutil.copyfile(folder / name, view / name)
+        else:
+            (view / name).symlink_to((folder / name).resolve())
+    settings = (read_json(folder / SETTINGS) or {}) | {"chat_template": template}
+    (view / SETTINGS).write_text(json.dumps(settings))
+    (view / JINJA).write_text(template, encoding="utf-8")
+    return view
