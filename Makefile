@@ -4,7 +4,7 @@ EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 QUESTION := What does tuneline do when my job is killed?
 
-.PHONY: setup demo lint test test-fast bench
+.PHONY: setup demo lint test test-fast docs bench
 
 setup: .venv/installed .venv/transformers4
 
@@ -18,7 +18,7 @@ setup: .venv/installed .venv/transformers4
 # The tests read exports with the previous major version too.
 .venv/transformers4: | .venv/installed
 	rm -rf $@.partial
-	$(BIN)/pip install --quiet --target $@.partial transformers==4.57.6
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@.partial transformers==4.57.6 jinja2
 	mv $@.partial $@
 
 demo: setup
@@ -40,3 +40,7 @@ test: lint
 
 test-fast: lint
 	$(PYTEST) -m "not slow"
+
+# The pages and the JSON Schema that are made from tables in the code.
+docs: setup
+	$(BIN)/python -m tuneline.config.reference docs/config.md

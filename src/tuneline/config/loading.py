@@ -68,7 +68,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return raw
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"{override}: not an override.", "Write KEY=VALUE, as in train.steps=20.")
@@ -162,7 +162,7 @@ def read_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> dict
     else:
         written = {key: value for key, value in read_yaml(source).items() if value is not None}
         raw = anchor({"name": source.stem, "output": "runs", **written}, source.parent)
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
     for key, value in pairs:
         raw = with_value(raw, key, anchor(value, Path.cwd(), key))
     return raw

@@ -16,8 +16,10 @@ PATHS = {
     "evaluate.include_path",
     "evaluate.chat_template",
     "evaluate.environment",
+    "slurm.caches",
 }
 PATHS_OR_HUB_IDS = {
+    "slurm.cluster",
     "model.base",
     "model.tokenizer",
     "data.train",
@@ -26,7 +28,7 @@ PATHS_OR_HUB_IDS = {
     "data.validation.path",
 }
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|py|gz)", re.IGNORECASE)
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|ya?ml|txt|md|py|gz)", re.IGNORECASE)
 VARIABLE = re.compile(r"\$(\w+|\{\w+\})")
 
 

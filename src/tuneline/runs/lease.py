@@ -42,14 +42,15 @@ def _start_of(pid: int) -> float | None:
 
 def _job_alive(job: str) -> bool | None:
     """None if Slurm cannot say."""
-    command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"]
+    command = ["squeue", "--noheader", "--states=all", "--format=%A %T", f"--jobs={job}"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return None
     if "Invalid job id" in answer.stderr:
         return False
-    states = answer.stdout.split()
+    # One task of an array has the array's own id, and asking for that lists every task.
+    states = [line.split()[-1] for line in answer.stdout.splitlines() if line.startswith(job + " ")]
     return bool(_JOB_ALIVE.intersection(states)) if states else None
 
 

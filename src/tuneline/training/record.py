@@ -14,6 +14,7 @@ from tuneline.data.prepare import Prepared
 from tuneline.models.base import Base
 from tuneline.runs.folder import RunFolder, now
 from tuneline.training.plan import Plan
+from tuneline.training.resume import fingerprint
 
 LIBRARIES = ("tuneline", "torch", "transformers", "tokenizers", "peft")
 SAMPLES, SAMPLE_CHARACTERS = 3, 2000
@@ -29,11 +30,6 @@ def _shortened(text: str) -> str:
     return text if len(text) <= SAMPLE_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 
-def fingerprint(data: Prepared) -> str:
-    parts = (data.train, data.validation)
-    return "+".join(examples.fingerprint for examples in parts if examples is not None)
-
-
 def _stage(name: str, first: int, steps: int, data: Prepared, base: Base) -> dict[str, Any]:
     samples = [
         {
@@ -42,7 +38,12 @@ def _stage(name: str, first: int, steps: int, data: Prepared, base: Base) -> dic
         }
         for example in map(data.train.get, range(min(SAMPLES, len(data.train))))
     ]
-    facts = {"fingerprint": fingerprint(data), "counts": data.counts, "samples": samples}
+    facts = {
+        "fingerprint": fingerprint(data),
+        "counts": data.counts,
+        "chat": data.chat,
+        "samples": samples,
+    }
     return {"name": name, "first_step": first, "last_step": first + steps - 1, **facts}
 
 

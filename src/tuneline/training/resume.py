@@ -1,16 +1,19 @@
 """Whether a config may continue the run in its folder: only if it leads to the same result."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuneline.config.loading import validate
 from tuneline.config.schema import Config
-from tuneline.data.prepare import Prepared
 from tuneline.errors import Finding
-from tuneline.models.base import Base
 from tuneline.runs.folder import RunFolder
-from tuneline.training.record import fingerprint
+
+if TYPE_CHECKING:  # `submit` compares settings without waiting for torch.
+    from tuneline.data.prepare import Prepared
+    from tuneline.models.base import Base
 
 # Speed, memory and placement. Precision is compared once `auto` has been resolved.
 FREE = {
@@ -26,6 +29,11 @@ FREE = {
 }
 # Files are known by their content, so that they may move.
 BY_CONTENT = {"base", "revision", "class_", "tokenizer", "chat_template", "weights"}
+
+
+def fingerprint(data: Prepared) -> str:
+    parts = (data.train, data.validation)
+    return "+".join(examples.fingerprint for examples in parts if examples is not None)
 
 
 def record_to_continue(run: RunFolder) -> dict[str, Any] | None:
@@ -121,6 +129,6 @@ def differences(
             "error",
             f"{config.folder}: this run began with other settings or data:\n  "
             + "\n  ".join(changes),
-            "Undo the change to continue it. To start anew, add name=NEW_NAME or delete the folder.",
+            "Undo the change to continue. To start anew, add name=NEW_NAME or delete the folder.",
         )
     ]

@@ -163,12 +163,7 @@ def _saving(
         micro_tokens=plan.micro_tokens,
         checkpointing=plan.checkpointing,
     )
-    if config.checkpoint.background != "auto":
-        return needed.checkpoint, config.checkpoint.background
-    used = (
-        needed.host * hardware.processes_per_node(config.train) + needed.checkpoint / hardware.nodes
-    )
-    return needed.checkpoint, used < 0.8 * (hardware.host_memory or 0)
+    return needed.checkpoint, memory.saves_in_background(config, needed, hardware)
 
 
 def _restore(journal: Journal, source: Saved, *, optimizer: bool) -> None:

@@ -1,0 +1,194 @@
+"""Train the same rows with tuneline and with TRL, one after the other, and compare.
+
+    python benchmarks/speed.py --data FOLDER gsm8k tools lora proofnet text-2048
+    python benchmarks/speed.py llama-1b --steps 20        # On a GPU. Needs no download.
+
+Both sides keep fp32 master weights and compute in the precision that the hardware does best.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import WORKLOADS
+
+from tuneline import load_config
+from tuneline.config.schema import merge
+from tuneline.config.train import Train
+from tuneline.data.order import Order
+from tuneline.models.base import open_base
+from tuneline.models.load import empty_model
+from tuneline.training.devices import detect
+from tuneline.training.memory import Shape
+
+# For TRL: large tensors come from the heap and stay there, instead of costing page faults.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TOP_PAD_": str(2**28),
+}
+FLASH = {"padding_free": True, "attention": "flash_attention_2"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    trainer: str
+    settings: dict[str, Any]
+    allocator: bool = False
+    needs: tuple[str, ...] = ()
+
+
+CONTENDERS = {
+    "tuneline": Contender("tuneline", {"train.compile": False}),
+    "tuneline-compiled": Contender("tuneline", {"train.compile": True}),
+    "trl-tuned": Contender("trl", {"at_once": 1}),
+    "trl-allocator": Contender("trl", {"at_once": 1}, True),
+    "trl-fastest": Contender("trl", {"at_once": 1, "torch_compile": True}, True),
+    "trl-flat": Contender("trl", {"at_once": 4, "padding_free": True}, True),
+    "trl-padded": Contender("trl", {"at_once": 8, "torch_compile": True}),
+    "trl-flash": Contender("trl", {"at_once": 32, **FLASH}, needs=("flash_attn",)),
+    "trl-flash-compiled": Contender(
+        "trl", {"at_once": 32, **FLASH, "torch_compile": True}, needs=("flash_attn",)
+    ),
+    "trl-liger": Contender(
+        "trl",
+        {"at_once": 32, **FLASH, "use_liger_kernel": True},
+        needs=("flash_attn", "liger_kernel"),
+    ),
+}
+DEFAULTS = {
+    "cpu": "tuneline,tuneline-compiled,trl-tuned,trl-fastest",
+    "cuda": "tuneline,tuneline-compiled,trl-padded,trl-flash,trl-flash-compiled,trl-liger",
+}
+
+
+def matrix_peak(device: str, precision: str) -> float:
+    """FLOP/s of the best of several large products."""
+    size = 8192 if device == "cuda" else 1536
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    a, best = torch.randn(size, size, device=device, dtype=dtype), float("inf")
+    out = torch.empty_like(a)
+    for _ in range(20):
+        began = time.perf_counter()
+        torch.mm(a, a, out=out)[0, 0].item()
+        best = min(best, time.perf_counter() - began)
+    return 2 * size**3 / best
+
+
+def describe(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """The job that every contender gets."""
+    train = {"steps": options.steps, "schedule": "constant", "warmup": 0}
+    values = merge(WORKLOADS[name](options.data, scratch), {"train": train})
+    values["train"]["precision"] = options.precision
+    (scratch / "config.yaml").write_text(json.dumps(values))
+    config = load_config(scratch / "config.yaml")
+    base = open_base(config)
+    order = Order(base.prepare(config.all_stages()[0]).train, config.train)
+    steps = [order.step(n + 1) for n in range(options.steps)]
+    shape = Shape.of(empty_model(config, base))
+    head, passes = shape.vocabulary * shape.hidden, 2 if config.model.lora else 3
+    tokens = [sum(len(example.input_ids) for example in step) for step in steps]
+    targets = sum(int(example.trained.sum()) for step in steps for example in step)
+    return {
+        "config": str(scratch / "config.yaml"),
+        "base": str(base.folder),
+        "lora": values["model"].get("lora"),
+        "rows": [
+            {
+                "input_ids": (ids := example.input_ids.tolist()),
+                "labels": [i if on else -100 for i, on in zip(ids, example.trained, strict=True)],
+            }
+            for step in steps
+            for example in step
+        ],
+        "tokens": tokens,
+        # The weights' products: every token through the layers, trained tokens through the head.
+        "flop_per_token": 2 * passes * (shape.active - head + head * targets / sum(tokens)),
+        **config.train.model_dump(include={"steps", "batch_size", "learning_rate", "precision"}),
+    }
+
+
+def measure(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any] | None:
+    contender, path = CONTENDERS[name], scratch / "job.json"
+    with tempfile.TemporaryDirectory(dir=scratch) as output, open(scratch / "log", "w+") as log:
+        own = {"output": output} if contender.trainer == "tuneline" else {}
+        settings = {"trainer": contender.trainer, "settings": contender.settings | own}
+        path.write_text(json.dumps({**job, **settings, "output": output}))
+        environment = os.environ | (ALLOCATOR if contender.allocator else {})
+        command = [sys.executable, str(Path(__file__).with_name("contender.py")), str(path)]
+        began = time.perf_counter()
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        if status:
+            log.seek(0)
+            print(f"{name} failed:\n{log.read()[-1500:]}", file=sys.stderr)
+            return None
+    result = json.loads(path.read_text())
+    return {**result, "seconds": seconds, "bytes": result["gpu_bytes"] or usage.ru_maxrss * 1024}
+
+
+def report(name: str, result: dict[str, Any], job: dict[str, Any], peak: float, skip: int) -> float:
+    losses, seconds = zip(*result["steps"], strict=True)
+    rates = [tokens / s for tokens, s in zip(job["tokens"][skip:], seconds[skip:], strict=True)]
+    rate = sum(job["tokens"][skip:]) / sum(seconds[skip:])
+    print(
+        f"  {name:19}{rate:9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"
+        f"  {rate * job['flop_per_token'] / peak:4.0%} of peak  {result['bytes'] / 1e9:5.2f} GB"
+        f"  whole command {result['seconds']:4.0f} s  loss {losses[0]:.4f} to {losses[-1]:.4f}",
+        flush=True,
+    )
+    return rate
+
+
+def main() -> None:
+    hardware = detect(Train())
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--data", type=Path, default=Path(), help="see workloads.py")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--skip", type=int, default=1, help="first steps, left out of tokens/s")
+    parser.add_argument(
+        "--precision", default=hardware.precision(Train()), choices=["fp32", "bf16"]
+    )
+    parser.add_argument(
+        "--contenders", default=DEFAULTS.get(hardware.device), help=", ".join(CONTENDERS)
+    )
+    options = parser.parse_args()
+    names = [n for n in options.contenders.split(",") if all(map(find_spec, CONTENDERS[n].needs))]
+    peak = matrix_peak(hardware.device, options.precision)
+    print(
+        f"{hardware.device}, {hardware.cpus} threads, {options.precision}: {peak / 1e9:,.0f} GFLOP/s"
+    )
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            job = describe(workload, options, Path(scratch))
+            print(f"{workload}: {options.steps} steps, {sum(job['tokens']):,} tokens", flush=True)
+            rates, last = {}, {}
+            for name in names:
+                if result := measure(name, job, Path(scratch)):
+                    rates[name] = report(name, result, job, peak, options.skip)
+                    last[name] = result["steps"][-1][0]
+        for ours in (name for name in rates if name.startswith("tuneline")):
+            for peer in (name for name in rates if name.startswith("trl")):
+                gap = abs(last[ours] / last[peer] - 1)
+                verdict = "" if gap < 0.02 else " (TOO FAR APART, unless the model has dropout)"
+                ratio = rates[ours] / rates[peer]
+                print(f"  {ours} / {peer}: {ratio:.2f}x; last losses {gap:.2%} apart{verdict}")
+        if len(rates) < len(names):
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
