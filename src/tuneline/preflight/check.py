@@ -2,49 +2,33 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, TypeVar
 
 from tuneline.config.schema import Config, Stage
 from tuneline.config.sweep import cells
 from tuneline.data.prepare import Prepared
+from tuneline.data.rows import row_findings
 from tuneline.errors import Finding, TunelineError
 from tuneline.models import probes
 from tuneline.models.base import Base, open_base
 from tuneline.models.load import empty_model
 from tuneline.preflight import cluster, machine, publishing, resources, steps, tokens
 from tuneline.preflight.resources import Estimate
+from tuneline.preflight.summary import Report
 from tuneline.runs.folder import RunFolder
 from tuneline.runs.hardware import Hardware
-from tuneline.training import devices, resume
+from tuneline.training import devices, handover, launch, resume
 from tuneline.training.memory import Shape
 
 DATA_SECONDS = 30  # For all the data of all cells. The rest of a minute is for imports and models.
 COUNTS = ("rows", "examples", "tokens", "trained_tokens", "dropped", "truncated")
 _SEVERITIES = ("error", "warning", "info")
 
-
-@dataclass(frozen=True)
-class Report:
-    """What `check` found. `data` and `estimate` are None where an error kept them unknown."""
-
-    findings: list[Finding]
-    data: dict[str, int] | None = None
-    estimate: dict[str, Any] | None = None
-
-    @property
-    def ok(self) -> bool:
-        return all(finding.severity != "error" for finding in self.findings)
-
-    @property
-    def warnings(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "warning"]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+T = TypeVar("T")
 
 
 @contextmanager
@@ -81,15 +65,6 @@ def _data_key(config: Config, stage: Stage) -> tuple[str, str, int]:
     return _model_key(config), stage.data.model_dump_json(), stage.train.seed
 
 
-def _pinned(config: Config, record: Mapping[str, Any] | None) -> Config:
-    """A run that has started keeps the commit that it started on."""
-    model = (record or {}).get("model", {})
-    if not model.get("commit") or model.get("base") != config.model.base or config.model.revision:
-        return config
-    pinned = config.model.model_copy(update={"revision": model["commit"]})
-    return config.model_copy(update={"model": pinned})
-
-
 class _Checker:
     def __init__(self, runs: Sequence[Config], full: bool, hardware: Hardware | None) -> None:
         self.target = hardware
@@ -97,7 +72,7 @@ class _Checker:
         self.unread = {_data_key(run, stage) for run in runs for stage in run.stages_to_train()}
         self.results: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
         if key not in self.results:
             try:
                 self.results[key] = work()
@@ -107,12 +82,13 @@ class _Checker:
             raise self.results[key]
         return self.results[key]
 
-    def prepare(self, config: Config, stage: Stage, base: Base) -> Prepared:
+    def reading(self, config: Config, stage: Stage, read: Callable[[float | None], T]) -> T:
+        """Give `read` an even share of the seconds that are left."""
         key, seconds = _data_key(config, stage), None
         if self.deadline:
             seconds = max(0.1, (self.deadline - time.monotonic()) / max(1, len(self.unread)))
         self.unread.discard(key)
-        return self.once(key, lambda: base.prepare(stage, seconds=seconds))
+        return self.once(key, lambda: read(seconds))
 
     def model(self, config: Config, found: list[Finding]) -> tuple[Base | None, Shape | None]:
         base, shape, key = None, None, _model_key(config)
@@ -125,24 +101,29 @@ class _Checker:
 
     def run(self, config: Config) -> tuple[list[Finding], dict[str, int] | None, Estimate | None]:
         found: list[Finding] = []
-        hardware = self.target or devices.detect(config.train)
-        run, record = RunFolder(config.folder), None
+        hardware = self.target or replace(devices.detect(config.train), nodes=launch.nodes())
+        run, record, pinned = RunFolder(config.folder), None, config
         found += machine.findings(config, hardware)
         found += resources.output_findings(config)
         with _noting(found):
-            record = run.record()
-        base, shape = self.model(pinned := _pinned(config, record), found)
+            record, pinned = resume.record_to_continue(run), resume.pinned(config)
+            if not record:
+                handover.earlier_stage(config, hashes=False)
+        base, shape = self.model(pinned, found)
 
         stages = config.stages_to_train()
         by_stage: dict[str, list[Finding]] = {}
-        data: list[Prepared] = []
+        data: dict[str, Prepared] = {}
         parts: list[Estimate] = []
         for stage in stages:
             own = by_stage[stage.name] = [*steps.validation_findings(config, stage)]
             with _noting(own):
                 if base is None:
+                    own += self.reading(config, stage, partial(row_findings, stage.data))
                     continue
-                data.append(prepared := self.prepare(pinned, stage, base))
+                prepared = data[stage.name] = self.reading(
+                    config, stage, partial(base.prepare, stage)
+                )
                 own += prepared.findings
                 if shape:
                     own += tokens.range_findings(prepared, base, shape.vocabulary)
@@ -154,11 +135,10 @@ class _Checker:
         found += _placed(by_stage, "stage")
 
         counts, needs = None, None
-        if base and len(data) == len(stages):
-            totals = sum((Counter({key: d.counts[key] for key in COUNTS}) for d in data), Counter())
-            counts = {key: totals[key] for key in COUNTS}
-            if record and not any(prepared.sampled for prepared in data):
-                found += resume.differences(config, base, data, record)
+        if record:
+            found += resume.differences(config, base, data, record)
+        if len(data) == len(stages):
+            counts = {key: sum(part.counts[key] for part in data.values()) for key in COUNTS}
         if len(parts) == len(stages):
             needs = resources.combined(parts, side_by_side=False)
             if "train" not in run.done():

@@ -76,7 +76,9 @@ def _libraries(config: Config) -> Iterator[Finding]:
         yield from _lacking("deepspeed", f"train.parallel: {config.train.parallel}", "deepspeed")
     for tracker in config.track:
         for lack in _lacking(tracker, f"track: {tracker}", "track"):
-            yield Finding(lack.id, "warning", f"{lack.message} The run goes on without it.", lack.fix)
+            yield Finding(
+                lack.id, "warning", f"{lack.message} The run goes on without it.", lack.fix
+            )
 
 
 def findings(config: Config, hardware: Hardware) -> Iterator[Finding]:

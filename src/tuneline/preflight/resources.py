@@ -71,7 +71,9 @@ def _flops(hardware: Hardware, precision: str, processes: int) -> float:
     return peak * SHARE_OF_PEAK[hardware.device]
 
 
-def of_stage(config: Config, train: Train, shape: Shape, work: Work, hardware: Hardware) -> Estimate:
+def of_stage(
+    config: Config, train: Train, shape: Shape, work: Work, hardware: Hardware
+) -> Estimate:
     chosen = plan(shape, train, hardware, work.longest, work.step_tokens)
     processes = hardware.processes(train)
     pack = max(work.longest, min(chosen.micro_tokens, work.step_tokens // processes))
@@ -85,13 +87,18 @@ def of_stage(config: Config, train: Train, shape: Shape, work: Work, hardware: H
         longest=work.longest,
     )
     host = peak.host * hardware.processes_per_node(train)
-    if config.checkpoint.background is True:
-        host += peak.checkpoint // hardware.nodes
-    kept = config.checkpoint.keep + 1 + config.export.best
     # Each parameter multiplies and adds once forward, once for the input's gradient, once for its
     # own if it trains, and once more if the forward pass is recomputed.
     passes = 2 + shape.trainable / shape.parameters + chosen.checkpointing
     operations = 2 * passes * shape.active * work.step_tokens * work.steps
+    seconds = operations / _flops(hardware, chosen.precision, processes)
+    policy = config.checkpoint
+    saves_midway = (policy.every_steps or work.steps) < work.steps or (
+        policy.every_minutes is not None and seconds > 60 * policy.every_minutes
+    )
+    if saves_midway and memory.saves_in_background(config, peak, hardware):
+        host += peak.checkpoint // hardware.nodes
+    kept = policy.keep + 1 + config.export.best
     return Estimate(
         hardware=hardware.name,
         device=hardware.device,
@@ -105,7 +112,7 @@ def of_stage(config: Config, train: Train, shape: Shape, work: Work, hardware: H
         device_memory=peak.device,
         host_memory=host,
         disk=kept * peak.checkpoint + 4 * shape.parameters,
-        seconds=max(1, round(operations / _flops(hardware, chosen.precision, processes))),
+        seconds=max(1, round(seconds)),
     )
 
 

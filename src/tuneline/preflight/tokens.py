@@ -12,7 +12,11 @@ def special_token_findings(base: Base) -> Iterator[Finding]:
     for role, name in (("pad", "pad"), ("bos", "BOS"), ("eos", "EOS")):
         ours = getattr(tokenizer, f"{role}_token_id", None)
         theirs = getattr(model_config, f"{role}_token_id", None)
-        if ours is None or theirs is None or ours in (theirs if isinstance(theirs, list) else [theirs]):
+        if (
+            ours is None
+            or theirs is None
+            or ours in (theirs if isinstance(theirs, list) else [theirs])
+        ):
             continue
         yield Finding(
             "special-token-mismatch",
@@ -31,5 +35,5 @@ def range_findings(prepared: Prepared, base: Base, rows: int) -> Iterator[Findin
             "error",
             f"model: the data has the token {base.tokenizer.decode([prepared.highest_id])!r} with "
             f"id {prepared.highest_id}, and the embedding table has only {rows} rows.",
-            "Use the model's own tokenizer, or make the table follow the config's vocab_size.",
+            "Name the token in model.add_tokens to grow the table, or use the model's own tokenizer.",
         )

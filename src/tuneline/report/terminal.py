@@ -53,7 +53,10 @@ def loss_chart(run: RunFolder, width: int) -> str:
     return "\n".join(
         [
             " " * (LABEL + 2) + ("loss (o: validation)" if "val_loss" in shown else "loss"),
-            *(f"{n:>{LABEL}} │{''.join(row)}".rstrip() for n, row in zip(labels, grid, strict=True)),
+            *(
+                f"{n:>{LABEL}} │{''.join(row)}".rstrip()
+                for n, row in zip(labels, grid, strict=True)
+            ),
             f"{'':>{LABEL}} └{'─' * columns}",
             f"{'':>{LABEL}}  {start}{last:>{max(0, columns - len(start))},}",
         ]

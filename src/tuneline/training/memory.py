@@ -1,18 +1,24 @@
 """How much memory and disk a run needs, from the model's shape alone."""
 
+import math
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
+from tuneline.config.schema import Config
 from tuneline.config.train import Train
+from tuneline.models.nf4 import Linear4bit
+from tuneline.models.skeleton import tables
 from tuneline.runs.hardware import Hardware
+from tuneline.training.layers import layers as layers_of
+from tuneline.training.loss import CHUNK_LOGITS
 
 MB = 2**20
 RUNTIME = 600 * MB  # Python, torch, transformers and a tokenizer, resident.
 CUDA_HOST = 2000 * MB  # What the CUDA libraries add to a process's host memory.
 CUDA_CONTEXT = 1000 * MB
-LOGIT_ROWS = 256  # Tokens whose logits exist at one time.
 ALLOCATOR_SLACK = 1.1
+NF4_BYTES = 1 / 2 + 4 / 64  # Half a byte a weight, and a scale for every 64.
 MOMENT_BYTES = {"adamw": 8, "paged_adamw_32bit": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2}
 
 # Tensors of its own width that autograd keeps for an activation written out of several operations.
@@ -23,6 +29,7 @@ _KEPT_BY_ACTIVATION = {"NewGELUActivation": 4, "FastGELUActivation": 6, "QuickGE
 class Shape:
     parameters: int
     trainable: int
+    quantized: int
     active: int  # Parameters that multiply each token: no input embedding, no idle expert.
     largest: int  # Elements of the largest tensor.
     layers: int
@@ -30,55 +37,48 @@ class Shape:
     hidden: int
     vocabulary: int
     activations: int  # Numbers that the backward pass needs for one token, over all layers.
-    scored_heads: int  # Heads, over all layers, whose whole score matrix a CPU keeps.
+    scored_heads: int  # Heads, over all layers, whose scores a CPU keeps on the plain path.
+    seq2seq: bool = False
 
     @classmethod
     def of(cls, model: nn.Module) -> "Shape":
         """The shape of a model on any device, `meta` included."""
         config = model.config.get_text_config()
-        sizes = [(_elements(weight), weight.requires_grad) for weight in model.parameters()]
-        vocabulary, hidden = model.get_input_embeddings().weight.shape
-        layers = _layers(model)
+        sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+        packed = [part for part in model.modules() if isinstance(part, Linear4bit)]
+        quantized = sum(part.in_features * part.out_features for part in packed)
+        table = next(filter(None, tables(model)), None)
+        matrix = table.weight if table else max(model.parameters(), key=Tensor.numel)
+        vocabulary, hidden = len(matrix), matrix.shape[-1]
+        layers = layers_of(model) or [model]
         top_k = getattr(config, "num_experts_per_tok", None) or 1
         matrices = [[*_matrices(layer, top_k)] for layer in layers]
         dropped = ("attention_dropout", "attn_pdrop", "dropout_rate")
         keeps_scores = any(getattr(config, name, 0) for name in dropped)
-        heads = getattr(config, "num_attention_heads", 0) * len(layers)
+        heads = (getattr(config, "num_attention_heads", None) or 0) * len(layers)
         return cls(
-            parameters=sum(size for size, _ in sizes),
+            parameters=sum(size for size, _ in sizes) + quantized,
             trainable=sum(size for size, trains in sizes if trains),
+            quantized=quantized,
             active=sum(a * b for layer in matrices for a, b in layer) + vocabulary * hidden,
             largest=max(size for size, _ in sizes),
             layers=len(layers),
-            layer_parameters=max(sum(map(_elements, layer.parameters())) for layer in layers),
+            layer_parameters=max(sum(map(Tensor.numel, layer.parameters())) for layer in layers),
             hidden=hidden,
             vocabulary=vocabulary,
             activations=sum(map(_activations, layers, matrices)),
             scored_heads=heads if keeps_scores else 0,
+            seq2seq=bool(getattr(model.config, "is_encoder_decoder", False)),
         )
-
-
-def _elements(weight: nn.Parameter) -> int:
-    packed = getattr(weight, "quant_state", None)  # bitsandbytes stores two weights in a byte.
-    return int(packed.shape.numel() if packed else weight.numel())
-
-
-def _layers(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost module lists, or the whole model if it has none."""
-
-    def search(parent: nn.Module) -> list[nn.Module]:
-        if isinstance(parent, nn.ModuleList):
-            return list(parent)
-        return [layer for child in parent.children() for layer in search(child)]
-
-    return search(module) or [module]
 
 
 def _matrices(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
     """The two widths of every matrix that one token goes through."""
     found = []
-    for module in layer.modules():
-        if isinstance(module, nn.Linear):
+    for name, module in layer.named_modules():
+        if "lora_" in name:
+            continue  # An adapter keeps the input that its layer would have kept.
+        if isinstance(module, nn.Linear | Linear4bit):
             found.append((module.in_features, module.out_features))
         elif not isinstance(module, nn.Embedding | nn.Conv1d):
             for weight in module.parameters(recurse=False):
@@ -106,12 +106,13 @@ def _state(shape: Shape, train: Train, processes: int, width: int) -> float:
     """Weights, gradients and moments that one process holds."""
     masters_and_moments = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
     gradients = 4 * shape.trainable
-    working = width * (shape.parameters - (shape.trainable if width == 4 else 0))
+    plain = shape.parameters - shape.quantized
+    working = width * (plain - (shape.trainable if width == 4 else 0))
     if train.parallel == "ddp" or processes == 1:
         return masters_and_moments + gradients + working
     sharded = (masters_and_moments + gradients) / processes
     if train.parallel == "zero2":
-        return sharded + width * shape.parameters
+        return sharded + width * plain
     gathered = width * (2 * shape.layer_parameters + shape.vocabulary * shape.hidden)
     return sharded + working / processes + 2 * gathered  # With their gradients.
 
@@ -130,19 +131,31 @@ def estimate(
     width = 2 if precision == "bf16" else 4
     processes = hardware.processes(train)
     per_token: float = shape.activations * width
-    if hardware.device != "cuda":
+    if hardware.device != "cuda" and (shape.seq2seq or not train.tuned):
         per_token += shape.scored_heads * longest * 3 * 4  # Scores, dropout mask, their product.
     if checkpointing:
         per_token = per_token / shape.layers + shape.layers * shape.hidden * width
-    logits = min(micro_tokens, LOGIT_ROWS) * shape.vocabulary * 4 * 3
+    chunk = max(CHUNK_LOGITS[hardware.device], 128 * shape.vocabulary)
+    logits = 3 * 4 * min(micro_tokens * shape.vocabulary, chunk if train.tuned else math.inf)
     new_gradient = width * min(shape.largest, shape.trainable)
     passing = ALLOCATOR_SLACK * (micro_tokens * per_token + logits + new_gradient)
-    held = _state(shape, train, processes, width) + passing
+    held = _state(shape, train, processes, width) + NF4_BYTES * shape.quantized + passing
     checkpoint = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
     if hardware.device != "cuda":
         return Memory(int(RUNTIME + held), int(RUNTIME + held), checkpoint)
     if train.parallel in ("fsdp", "zero3") and processes > 1:
         loading = 4 * shape.largest
     else:
-        loading = 4 * shape.trainable + width * (shape.parameters - shape.trainable)
-    return Memory(int(CUDA_CONTEXT + held), RUNTIME + CUDA_HOST + loading, checkpoint)
+        loading = 4 * shape.trainable + width * (
+            shape.parameters - shape.trainable - shape.quantized
+        )
+    host = RUNTIME + CUDA_HOST + loading + NF4_BYTES * shape.quantized
+    return Memory(int(CUDA_CONTEXT + held), int(host), checkpoint)
+
+
+def saves_in_background(config: Config, peak: Memory, hardware: Hardware) -> bool:
+    """What `checkpoint.background` comes to: `auto` needs room for a copy of the state."""
+    if config.checkpoint.background != "auto":
+        return config.checkpoint.background
+    used = peak.host * hardware.processes_per_node(config.train) + peak.checkpoint / hardware.nodes
+    return used < 0.8 * (hardware.host_memory or 0)

@@ -123,8 +123,7 @@ TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 def tracking(config: Config, run: RunFolder, step: int) -> Iterator[Callable[[Line], None]]:
     """Yield a function that takes each new metrics line. `step` is the step resumed from."""
     names = list(dict.fromkeys(config.track))
-    lines = metrics.read(run.metrics) if names and step else ()
-    history = [line for line in lines if line["step"] <= step]
+    history = [line for line in metrics.read(run.metrics) if line["step"] <= step] if names else []
     queues: dict[str, SimpleQueue[Line | None]] = {name: SimpleQueue() for name in names}
 
     def mirror(name: str) -> None:

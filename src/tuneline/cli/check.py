@@ -1,0 +1,55 @@
+"""`tuneline check` and `tuneline fetch`."""
+
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from tuneline.errors import Refused
+
+Flag = Annotated[bool, Parameter(negative=())]
+
+
+def check(
+    config: Path, /, *overrides: str, full: Flag = False, here: Flag = False, json: Flag = False
+) -> int:
+    """Find the mistakes in a config and its data, and estimate memory, disk and time.
+
+    Example: `tuneline check gsm8k.yaml train.batch_size=32`
+
+    Parameters
+    ----------
+    config
+        A YAML config, or a run folder.
+    overrides
+        Keys to change, as KEY=VALUE.
+    full
+        Read all rows, however long that takes. Otherwise large data is sampled.
+    here
+        Check for this machine, and not for the cluster's compute nodes.
+    json
+        Print JSON.
+    """
+    from tuneline.preflight.config_file import check_file
+
+    report = check_file(config, overrides, full=full, here=here)
+    print(dumps(report.to_json(), indent=2) if json else report)
+    return 0 if report.ok else Refused.exit_code
+
+
+def fetch(target: str, /, *overrides: str) -> None:
+    """Download and verify a config's models and data sets, for nodes with no network.
+
+    Example: `tuneline fetch gsm8k.yaml`
+
+    Parameters
+    ----------
+    target
+        A YAML config, a run folder, or a model's Hub id.
+    overrides
+        Keys to change, as KEY=VALUE.
+    """
+    from tuneline.pipeline.fetching import fetch_named
+
+    print(*fetch_named(target, overrides), sep="\n")

@@ -1,0 +1,31 @@
+"""`tuneline report`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+
+def report(
+    path: Path,
+    /,
+    *,
+    plots: Annotated[tuple[Literal["png", "svg"], ...], Parameter(negative=())] = (),
+    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+) -> None:
+    """Write one HTML page on a run or a sweep, which opens anywhere with no network.
+
+    Example: `tuneline report runs/gsm8k --plots svg`
+
+    Parameters
+    ----------
+    path
+        A run folder, a sweep, or any folder of runs.
+    plots
+        Also write each plot in this format, to plots/ beside the page.
+    output
+        The page to write. Default: PATH/report.html.
+    """
+    from tuneline.report.page import write_report
+
+    print(*write_report(path.expanduser(), output and output.expanduser(), plots), sep="\n")

@@ -1,0 +1,69 @@
+"""Check a config file: its own faults are findings too, and the rest of it is still checked."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuneline.config.loading import Overrides, read_config, validate
+from tuneline.config.schema import Config
+from tuneline.errors import ConfigError, Finding, TunelineError
+from tuneline.preflight.summary import Report
+from tuneline.runs.hardware import Hardware
+from tuneline.slurm import caches, profiles, resources
+
+
+def _without_faults(raw: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: dict(value) if isinstance(value, dict) else value for key, value in raw.items()}
+    try:
+        Config.model_validate(raw)
+    except ValidationError as invalid:
+        for section, *inner in (error["loc"] for error in invalid.errors() if error["loc"]):
+            if inner and isinstance(values := kept.get(str(section)), dict):
+                values.pop(inner[0], None)
+            else:
+                kept.pop(str(section), None)
+    return kept
+
+
+def _load(path: Path, overrides: Overrides) -> tuple[Config | None, list[Finding]]:
+    """With faults, the config is the one left without the faulty keys, if that is a whole one."""
+    raw = None
+    try:
+        raw = read_config(path, overrides)
+        return validate(raw, str(path)), []
+    except ConfigError as error:
+        found = error.findings
+    if raw is not None:
+        with suppress(ConfigError):
+            return validate(_without_faults(raw)), found
+    return None, found
+
+
+def _compute_nodes(config: Config) -> Hardware | None:
+    """On a login node, or with slurm.cluster set, the run is meant for a cluster's nodes."""
+    if "SLURM_JOB_ID" in os.environ:
+        return None
+    settings = config.slurm
+    profile = profiles.pick(settings) if settings.cluster else profiles.current(settings)
+    return resources.request(settings, profile).hardware(config.train) if profile else None
+
+
+def check_file(path: Path, overrides: Overrides, *, full: bool, here: bool) -> Report:
+    """With `here`, the run is held against this machine even if it is part of a cluster."""
+    config, found = _load(path, overrides)
+    if config is None:
+        return Report(found)
+    hardware = None
+    try:
+        caches.adopt_on_cluster(config)
+        hardware = None if here else _compute_nodes(config)
+    except TunelineError as error:
+        found = found + error.findings
+    from tuneline.preflight.check import check  # Its libraries read the caches' places on import.
+
+    report = check(config, full=full, hardware=hardware)
+    return replace(report, findings=list(dict.fromkeys(found + report.findings)))

@@ -1,0 +1,99 @@
+"""What a report shows of one run, read from its folder alone."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuneline.config.loading import FROZEN_CONFIG
+from tuneline.evaluation.scores import Mean, over_seeds, scores_of
+from tuneline.report import curves
+from tuneline.report.curves import History
+from tuneline.runs import lease, metrics
+from tuneline.runs.folder import RunFolder, read_json
+from tuneline.slurm import chains
+
+
+@dataclass(frozen=True)
+class Event:
+    time: str
+    what: str
+    step: int | None = None
+    job: str | None = None
+    host: str | None = None
+
+
+@dataclass(frozen=True)
+class Facts:
+    name: str
+    state: str
+    config: dict[str, Any]
+    record: dict[str, Any]
+    history: History
+    events: list[Event]
+    scores: dict[str, Mean]
+    base_scores: dict[str, Mean]
+    failure: dict[str, Any] | None
+
+    @property
+    def swept(self) -> dict[str, Any]:
+        return self.config.get("swept") or {}
+
+    @property
+    def restarts(self) -> list[int]:
+        return [start["step"] for start in self.record.get("starts", [])[1:]]
+
+    def last(self, key: str) -> float | None:
+        return self.history.curves[key].last if key in self.history.curves else None
+
+
+def value_text(value: Any) -> str:
+    """A config value on one line. An absolute path shows its last part."""
+    if not isinstance(value, str) or not value.isprintable():
+        return json.dumps(value)
+    return Path(value).name if value.startswith("/") else value
+
+
+def _state(run: RunFolder) -> str:
+    if run.receipt("failure"):
+        return "failed"
+    if "train" in run.done():
+        return "trained"
+    if lease.holder(run.path):
+        return "running"
+    return "paused" if run.metrics.exists() else "not started"
+
+
+def _events(run: RunFolder, record: dict[str, Any]) -> list[Event]:
+    events = [
+        Event(chain.time, f"queued to {kind} on {chain.cluster}", job=", ".join(chain.links))
+        for kind, chain in chains.read_all(run).items()
+    ]
+    for number, start in enumerate(record.get("starts", [])):
+        what = "restarted" if number else "started"
+        what += f" with {start['processes']} processes" if start["processes"] > 1 else ""
+        events.append(Event(start["time"], what, start["step"], start["job"], start["host"]))
+    for note in metrics.read(chains.folder(run) / "links.jsonl"):
+        if "stopped" in note:
+            events.append(Event(note["time"], f"jobs ended: {note['stopped']}"))
+    for step in run.done():
+        receipt = run.receipt(step) or {}
+        events.append(Event(receipt.get("time", ""), f"{step} done", receipt.get("step")))
+    if failure := run.receipt("failure"):
+        events.append(Event(failure["time"], f"{failure['step']} failed: {failure['id']}"))
+    return sorted(events, key=lambda event: event.time)
+
+
+def read(run: RunFolder, name: str, points: int) -> Facts:
+    record, scores = run.record() or {}, scores_of(run)
+    return Facts(
+        name=name,
+        state=_state(run),
+        config=read_json(run.path / FROZEN_CONFIG) or {},
+        record=record,
+        history=curves.read(run.metrics, points),
+        events=_events(run, record),
+        scores=over_seeds(scores),
+        base_scores=over_seeds(scores, "base"),
+        failure=run.receipt("failure"),
+    )

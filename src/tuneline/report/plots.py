@@ -1,0 +1,233 @@
+"""The plots of a run and of a sweep, drawn once for the page and for files."""
+
+import io
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from tuneline.report.facts import Facts, value_text
+from tuneline.report.units import measure
+
+INK, GREY = "#24292f", "#8c959f"
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c959f")
+TITLES = {
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "perplexity": "Perplexity",
+    "learning_rate": "Learning rate",
+    "throughput": "Tokens per second",
+    "grad_norm": "Gradient norm",
+}
+OVERLAID = {
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "accuracy": "Training accuracy",
+    "val_accuracy": "Validation accuracy",
+}
+MOST_OUTCOMES = 6
+STYLE = {
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "text.parse_math": False,  # A dollar sign in a name is a dollar sign.
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tuneline",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "grid.color": GREY,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    **dict.fromkeys(("xtick.color", "ytick.color"), GREY),
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), INK),
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    figure: Figure
+    legend: Sequence[tuple[Any, str]] = ()  # For a file. On the page, the table is the legend.
+
+    def inline(self) -> str:
+        """SVG for a page, in the colour of the text around it."""
+        text = io.StringIO()
+        self.figure.savefig(text, format="svg", transparent=True, metadata={"Date": None})
+        svg = re.sub(r"(?s)^.*?(?=<svg)|<(metadata|style)\b.*?</\1>", "", text.getvalue())
+        return svg.replace(f": {INK}", ": currentColor")
+
+    def file(self, format: str) -> bytes:
+        axes, content = self.figure.axes[0], io.BytesIO()
+        axes.set_ylabel(self.title)
+        if self.legend and not axes.get_legend():
+            self.figure.set_layout_engine("none")
+            place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+            axes.legend(*zip(*self.legend, strict=True), ncols=-(-len(self.legend) // 20), **place)
+        self.figure.savefig(content, format=format, dpi=300, bbox_inches="tight")
+        return content.getvalue()
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw and save within this. It sets a user's own matplotlibrc aside."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
+        yield
+
+
+def colour(index: int, count: int) -> str:
+    if count <= len(PALETTE):
+        return PALETTE[index]
+    return matplotlib.colors.to_hex(matplotlib.colormaps["turbo"](0.06 + 0.88 * index / count))
+
+
+def _short(text: str, most: int = 24) -> str:
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+
+
+def _axes(label: str = "step") -> Any:
+    axes = Figure(figsize=(4.2, 2.7), layout="constrained").add_subplot()
+    axes.set_xlabel(label)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter(lambda value, _: measure(value))
+    return axes
+
+
+def _scale(axes: Any, key: str) -> None:
+    low, high = axes.dataLim.intervaly
+    if key in ("perplexity", "grad_norm", "loss", "val_loss") and 0 < 50 * low < high:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(lambda value, _: measure(value))
+    elif key in ("learning_rate", "throughput"):
+        axes.set_ylim(0, 1.08 * high or 1)
+    elif key.endswith("accuracy"):
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+
+
+def _line(axes: Any, steps: np.ndarray, values: np.ndarray, dots: int, **style: Any) -> Any:
+    marker = "o" if len(steps) <= dots else ""
+    return axes.plot(steps, values, marker=marker, markersize=3.5, **style)[0]
+
+
+def _mark(axes: Any, run: Facts) -> list[tuple[Any, str]]:
+    """Shade every other stage and draw the restarts. Returns what the legend should add."""
+    stages = run.history.stages
+    for number, (name, (first, last)) in enumerate(stages.items() if len(stages) > 1 else ()):
+        if number % 2:
+            axes.axvspan(first - 0.5, last + 0.5, color=GREY, alpha=0.14, linewidth=0)
+        place = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "bottom"}
+        axes.text((first + last) / 2, 1.01, _short(name, 16), **place)
+    lines = [axes.axvline(step, color=GREY, linestyle=":", linewidth=1.2) for step in run.restarts]
+    return [(lines[0], "restart")] if lines else []
+
+
+def of_run(run: Facts) -> Iterator[Plot]:
+    curves = run.history.curves
+    for key, title in TITLES.items():
+        if key not in curves and f"val_{key}" not in curves:
+            continue
+        axes, legend = _axes(), []
+        if curve := curves.get(key):
+            if np.any(curve.low < curve.high):
+                band = {"color": PALETTE[0], "alpha": 0.16, "linewidth": 0}
+                axes.fill_between(curve.steps, curve.low, curve.high, **band)
+            legend.append((_line(axes, curve.steps, curve.mean, 12, color=PALETTE[0]), "training"))
+        if held := curves.get(f"val_{key}"):
+            legend.append((_line(axes, held.steps, held.mean, 40, color=PALETTE[1]), "validation"))
+        _scale(axes, key)
+        legend = (legend if held else []) + _mark(axes, run)
+        if legend:
+            axes.legend(*zip(*legend, strict=True), handlelength=1.4)
+        yield Plot(key, title, axes.figure)
+
+
+def overlaid(runs: Sequence[Facts]) -> Iterator[Plot]:
+    for key, title in OVERLAID.items():
+        if not any(key in run.history.curves for run in runs):
+            continue
+        axes, legend = _axes(), []
+        for index, run in enumerate(runs):
+            if curve := run.history.curves.get(key):
+                style = {"color": colour(index, len(runs)), "gid": f"curve-{index}-{key}"}
+                width = 1.4 if len(runs) <= 20 else 0.8
+                line = _line(axes, curve.steps, curve.mean, 3, linewidth=width, **style)
+                label = ", ".join(map(value_text, run.swept.values())) or run.name
+                legend.append((line, _short(label, 60)))
+        _scale(axes, key)
+        yield Plot(key, title, axes.figure, legend)
+
+
+def _outcomes(runs: Sequence[Facts]) -> dict[str, dict[int, float]]:
+    """Each score by the run's position. Before any scores, the last loss of each trained run."""
+    outcomes: dict[str, dict[int, float]] = defaultdict(dict)
+    for index, run in enumerate(runs):
+        for label, mean in run.scores.items():
+            outcomes[label][index] = mean.value
+    for key in ("val_loss", "loss"):
+        for index, run in enumerate(runs if not outcomes else ()):
+            if run.state == "trained" and (last := run.last(key)) is not None:
+                outcomes[f"Last {OVERLAID[key].lower()}"][index] = last
+    return dict(list(outcomes.items())[:MOST_OUTCOMES])
+
+
+def _positions(axes: Any, values: Sequence[Any]) -> list[float]:
+    """Numbers stand on their own scale, and anything else in a row."""
+    texts = [value_text(value) for value in values]
+    if all(type(value) in (int, float) for value in values):
+        places = list(map(float, values))
+        if 0 < 20 * min(places) <= max(places):
+            axes.set_xscale("log")
+            axes.minorticks_off()
+    else:
+        kinds = list(dict.fromkeys(map(repr, values)))
+        places = [kinds.index(repr(value)) for value in values]
+        texts = [_short(text.rpartition("/")[2], 20) for text in texts]
+    ticks = sorted(dict(zip(places, texts, strict=True)).items())
+    ticks = ticks[:: -(-len(ticks) // 10)]
+    crowded = len(ticks) * max(len(text) for _, text in ticks) > 40
+    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axes.set_xticks(*zip(*ticks, strict=True), **slant)
+    axes.margins(x=0.12)
+    return places
+
+
+def against_values(runs: Sequence[Facts]) -> Iterator[Plot]:
+    """A dot for each run, and a bar at the mean of the runs that share a value."""
+    keys = dict.fromkeys(key for run in runs for key in run.swept)
+    for label, results in _outcomes(runs).items():
+        for key in keys:
+            shown = [index for index in results if key in runs[index].swept]
+            if not shown:
+                continue
+            axes, groups = _axes(key), defaultdict(list)
+            places = _positions(axes, [runs[index].swept[key] for index in shown])
+            for index, place in zip(shown, places, strict=True):
+                groups[place].append(results[index])
+                style = {"color": colour(index, len(runs)), "gid": f"curve-{index}-{key}-{label}"}
+                axes.plot(place, results[index], "o", markersize=5, **style)
+            means = [(place, fmean(group)) for place, group in groups.items() if len(group) > 1]
+            if means:
+                axes.plot(*zip(*means, strict=True), "_", color=INK, markersize=18, label="mean")
+                axes.legend()
+            name = re.sub(r"[^\w.]+", "-", f"{label}-by-{key}".lower())
+            yield Plot(name[:200], label, axes.figure)
