@@ -49,8 +49,7 @@ class Base:
         return "AutoModelForSeq2SeqLM" if self.seq2seq else "AutoModelForCausalLM"
 
     def blamed(self) -> AbstractContextManager[None]:
-        """Turns a failure to build the model into a message about its code or its settings."""
-        return _blamed(self.code)
+        return blamed(self.code)
 
     def prepare(self, stage: Stage, seconds: float | None = None) -> Prepared:
         return prepare(
@@ -64,7 +63,8 @@ class Base:
 
 
 @contextmanager
-def _blamed(code: OwnCode | None) -> Iterator[None]:
+def blamed(code: OwnCode | None) -> Iterator[None]:
+    """Turn a failure to build a model into a message about its code or its settings."""
     try:
         with code.blamed() if code else nullcontext():
             yield
@@ -97,7 +97,7 @@ def read_settings(folder: Path) -> Settings:
     return {key: value for key, value in settings.items() if key != "_commit_hash"}
 
 
-def _config_class(settings: Settings, folder: Path | None, trust_remote_code: bool) -> Any:
+def config_class_of(settings: Settings, folder: Path | None, trust_remote_code: bool) -> Any:
     reference = settings.get("auto_map", {}).get("AutoConfig")
     if reference and trust_remote_code:
         return get_class_from_dynamic_module(reference, folder)
@@ -115,13 +115,14 @@ def _config_class(settings: Settings, folder: Path | None, trust_remote_code: bo
 
 def _untrusted(folder: Path | None) -> Refused:
     return Refused(
-        f"model.base: the model needs the Python code in {folder}, which has not been run.",
-        "Read the code. If you trust it, set model.trust_remote_code to true.",
+        f"{folder}: the model needs the Python code in this folder, which has not been run.",
+        "Read the code. If you trust it, set model.trust_remote_code to true "
+        "(for generate: --trust-remote-code).",
         id="remote-code",
     )
 
 
-def _model_class(model_config: Any, folder: Path | None, trust_remote_code: bool) -> Any:
+def class_of(model_config: Any, folder: Path | None, trust_remote_code: bool) -> Any:
     if getattr(model_config, "is_encoder_decoder", False):
         name, mappings = (
             "AutoModelForSeq2SeqLM",
@@ -249,15 +250,15 @@ def open_base(config: Config, *, weights: bool = True) -> Base:
     if folder and trusted and "auto_map" in published:
         sources += [path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.py"))]
 
-    with _blamed(code):
-        kind = config_class(code.load()) if code else _config_class(published, folder, trusted)
+    with blamed(code):
+        kind = config_class(code.load()) if code else config_class_of(published, folder, trusted)
         tokenizer, new_ids = _tokenizer(config, tokenizer_folder)
         settings = overridden(published, model.overrides, kind, "\n".join(sources))
         if code and kind.model_type:
             settings["model_type"] = kind.model_type
         _fit_tokenizer(settings, kind, model, tokenizer, new_ids)
         model_config = kind.from_dict(copy.deepcopy(settings))
-        model_class = code.load() if code else _model_class(model_config, folder, trusted)
+        model_class = code.load() if code else class_of(model_config, folder, trusted)
         tied = bool(published) and _tied(kind.from_dict(copy.deepcopy(published)))
     if model_class.config_class is model_config.sub_configs.get("text_config", False):
         model_config = model_config.get_text_config()

@@ -19,13 +19,13 @@ from tuneline.models.weights import Start
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model")
 
 
-def _as_list(ids: int | Sequence[int] | None) -> list[int]:
+def as_list(ids: int | Sequence[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def stop_tokens(tokenizer: Any, trained: Sequence[int], published: Sequence[int]) -> list[int]:
     """What training ended answers with, EOS, and the base's own list unless it disagrees."""
-    ids = [*trained, *_as_list(tokenizer.eos_token_id)]
+    ids = [*trained, *as_list(tokenizer.eos_token_id)]
     if set(ids) & set(published):
         ids += [index for index in published if index in tokenizer.added_tokens_decoder]
     return list(dict.fromkeys(map(int, ids)))
@@ -53,7 +53,7 @@ def write_generation_config(start: Start, folder: Path, stop_ids: Sequence[int])
     published = values.get("eos_token_id", text_part(base.settings).get("eos_token_id"))
     values.pop("_from_model_config", None)
     values |= _special_ids(base)
-    if stops := stop_tokens(base.tokenizer, stop_ids, _as_list(published)):
+    if stops := stop_tokens(base.tokenizer, stop_ids, as_list(published)):
         values["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         if base.tokenizer.pad_token_id is None and not base.seq2seq:
             values["pad_token_id"] = stops[0]
@@ -72,7 +72,7 @@ def write_config(start: Start, folder: Path, dtype: torch.dtype) -> None:
     text = text_part(settings)
     for key, index in _special_ids(base).items():
         for part in (settings, text):
-            if (part is text or key in part) and index not in _as_list(part.get(key)):
+            if (part is text or key in part) and index not in as_list(part.get(key)):
                 part[key] = index
     untied = all(parts.tables(model)) and not parts.head_is_tied(model)
     for part in (settings, text):

@@ -42,7 +42,7 @@ def _dtypes(start: Start) -> tuple[torch.dtype, dict[str, torch.dtype]]:
         name: shape
         for name, tensor in state.items()
         if choice == "auto" and tensor in start.sources
-        if (shape := start.layout.shapes[start.sources[tensor]]).dtype in DTYPES.values()
+        if (shape := start.stored_shape(tensor)).dtype in DTYPES.values()
     }
     counts: Counter[torch.dtype] = Counter({DTYPES.get(choice, torch.float32): 0})
     for shape in stored.values():

@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 
+def logits_in(output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+
+
 def logits_of(model: Any, input_ids: Tensor, decoder_ids: Tensor | None = None) -> Tensor:
     """For unpadded rows. A seq2seq model's decoder reads `decoder_ids`, by default the input."""
     inputs: dict[str, Any] = {}
@@ -15,10 +21,7 @@ def logits_of(model: Any, input_ids: Tensor, decoder_ids: Tensor | None = None) 
         inputs["use_cache"] = False
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = input_ids if decoder_ids is None else decoder_ids
-    output = model(input_ids, **inputs)
-    if isinstance(output, Mapping):
-        return output["logits"]
-    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    return logits_in(model(input_ids=input_ids, **inputs))
 
 
 def sample_ids(vocab_size: int, context_length: int | None) -> Tensor:

@@ -18,7 +18,6 @@ from tuneline.config.model import Lora
 from tuneline.errors import ConfigError
 from tuneline.models import nf4
 from tuneline.models import skeleton as parts
-from tuneline.models.stored import Recipe
 from tuneline.models.weights import Start, matches
 
 ADAPTER = "default"
@@ -35,6 +34,7 @@ class TrainedRows(nn.Module):
         super().__init__()
         self.table = table
         self.rows = rows
+        self.out_features = len(table.weight)
         self.register_buffer("ids", ids, persistent=False)
 
     @property
@@ -111,7 +111,7 @@ def _row_ids(start: Start, tables: list[Any]) -> list[int]:
         or (fim and re.search(r"fim|<\W*(PRE|SUF|MID|EOT)>", token, re.IGNORECASE))
     }
     for table in {module.weight for module in tables} & start.sources.keys():
-        stored = len(start.layout.shapes[start.sources[table]])
+        stored = len(start.stored_shape(table))
         ids |= set(range(stored, len(table)))
         middle = slice(stored // 2, min(stored, stored // 2 + 256))
         typical = start.rows(table, middle).float().norm(dim=1).median()

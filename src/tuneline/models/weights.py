@@ -108,6 +108,10 @@ class Start:
             for name, tensor in parts.named_tensors(self.model, aliases=False).items()
         }
 
+    def stored_shape(self, tensor: Tensor) -> Tensor:
+        """A meta tensor like the one that the checkpoint holds for this one."""
+        return self.layout.shapes[self.sources[tensor]]
+
     def rows(self, table: Tensor, rows: slice) -> Tensor:
         """Rows of a stored table, as they are stored."""
         return self.layout.head(self.model, self.stored, self.sources[table], rows)
@@ -135,7 +139,7 @@ class Start:
 
     def _growing_axis(self, tensor: Tensor) -> int | None:
         """The axis along which the stored tensor lacks tokens, if it differs in that alone."""
-        stored = self.layout.shapes[self.sources[tensor]].shape
+        stored = self.stored_shape(tensor).shape
         if len(stored) != tensor.ndim:
             return None
         axes = [axis for axis, size in enumerate(stored) if size != tensor.shape[axis]]
@@ -145,7 +149,7 @@ class Start:
         return axes[0] if grows else None
 
     def _fits(self, tensor: Tensor) -> bool:
-        same = self.layout.shapes[self.sources[tensor]].shape == tensor.shape
+        same = self.stored_shape(tensor).shape == tensor.shape
         return same or self._growing_axis(tensor) is not None
 
     def _recipe(self, name: str, tensor: Tensor) -> Recipe:
@@ -166,9 +170,9 @@ class Start:
         kind = type(model).__name__
         saved = model.state_dict(keep_vars=True)
         wrong = [
-            f"{name} is {list(self.layout.shapes[self.sources[t]].shape)} instead of {list(t.shape)}"
-            for name, t in saved.items()
-            if t in self.sources and not self._fits(t)
+            f"{name} is {list(self.stored_shape(tensor).shape)} instead of {list(tensor.shape)}"
+            for name, tensor in saved.items()
+            if tensor in self.sources and not self._fits(tensor)
         ]
         if wrong:
             yield Finding(

@@ -1,0 +1,80 @@
+"""`tuneline generate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+
+def _write(text: str) -> None:
+    if sys.stdout.isatty():
+        text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    print(text, end="", flush=True)
+
+
+def generate(
+    model: str,
+    /,
+    *overrides: str,
+    prompt: Text = None,
+    system: Text = None,
+    chat: Path | None = None,
+    prefix: Text = None,
+    suffix: Text = None,
+    max_new_tokens: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 256,
+    temperature: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=100))] = 0,
+    seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))] = 0,
+    trust_remote_code: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Stream a model's answer to a prompt, a chat, or a prefix and suffix.
+
+    A run's model gets its input encoded exactly as in training.
+
+    Example: `tuneline generate runs/gsm8k --prompt "What is 12 times 7?"`
+
+    Parameters
+    ----------
+    model
+        A run folder or its config, a model folder, or a Hub id.
+    overrides
+        Keys of the run's config to change, as KEY=VALUE.
+    prompt
+        A question for a chat model, or text to continue.
+    system
+        A system message to put first.
+    chat
+        A JSON file with a list of messages, or with `messages` and `tools`.
+    prefix
+        The text before the gap to fill.
+    suffix
+        The text after the gap to fill.
+    max_new_tokens
+        Cut the answer off after this many tokens.
+    temperature
+        Above 0, sample instead of taking the likeliest token.
+    seed
+        Decides the samples.
+    trust_remote_code
+        Allow Python code that comes with the model to run.
+    """
+    from tuneline.errors import Refused
+    from tuneline.models.subject import find_subject
+
+    subject = find_subject(model, overrides)
+    asked = (prompt, chat, suffix if prefix is None else prefix)
+    if sum(given is not None for given in asked) != 1:
+        raise Refused(
+            "generate needs one thing to answer.",
+            "Give --prompt, or --chat, or --prefix and --suffix.",
+        )
+
+    from tuneline.models.decoding import Sampling
+    from tuneline.models.generate import Request
+    from tuneline.models.generate import generate as answer
+
+    request = Request(prompt, system, chat, prefix, suffix)
+    sampling = Sampling(max_new_tokens, temperature, seed)
+    answer(subject, request, sampling, _write, trust_remote_code=trust_remote_code)
