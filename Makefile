@@ -24,10 +24,10 @@ setup: .venv/installed .venv/transformers4
 demo: setup
 	rm -rf examples/demo/runs
 	@echo "Question: $(QUESTION)"; echo "Before:"
-	@$(BIN)/tuneline generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "$(QUESTION)" --max-tokens 40
+	@$(BIN)/tuneline generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "$(QUESTION)" --max-new-tokens 40
 	$(BIN)/tuneline run examples/demo/demo.yaml
 	@echo "Question: $(QUESTION)"; echo "After:"
-	@$(BIN)/tuneline generate examples/demo/runs/demo --prompt "$(QUESTION)" --max-tokens 40
+	@$(BIN)/tuneline generate examples/demo/runs/demo --prompt "$(QUESTION)" --max-new-tokens 40
 
 lint: setup
 	$(BIN)/ruff check .

@@ -168,9 +168,7 @@ def main() -> None:
     options = parser.parse_args()
     names = [n for n in options.contenders.split(",") if all(map(find_spec, CONTENDERS[n].needs))]
     peak = matrix_peak(hardware.device, options.precision)
-    print(
-        f"{hardware.device}, {hardware.cpus} threads, {options.precision}: {peak / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"{hardware.device} x{hardware.cpus}, {options.precision} peak {peak / 1e9:,.0f} GFLOP/s")
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             job = describe(workload, options, Path(scratch))

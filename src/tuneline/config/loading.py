@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, MappingNode, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from tuneline.config import problems
@@ -22,16 +22,24 @@ MAX_VALUES = 100_000  # After aliases are expanded.
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
-class _DatesStayText(SafeConstructor):
-    pass
+# Text that can look like a number: the name 007 is not 7, nor the revision 12e45 a float.
+TEXT_KEYS = ("name", "output", "separator", "revision", "account", "stage")
 
 
-_DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+class _TextStaysText(SafeConstructor):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            if key.value in TEXT_KEYS and str(value.tag).endswith((":int", ":float")):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+_TextStaysText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def parse_yaml(text: str, place: str) -> Any:
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _DatesStayText
+    reader.Constructor = _TextStaysText
     try:
         parsed = reader.load(text)
     except (YAMLError, ValueError, RecursionError) as error:
@@ -72,8 +80,8 @@ def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"{override}: not an override.", "Write KEY=VALUE, as in train.steps=20.")
-    if key in ("name", "output", "data.separator", "model.revision") and text[:1] not in "\"'":
-        return key, None if text == "null" else text  # `007` and `{eos}` are text here.
+    if key.split(".")[-1] in TEXT_KEYS and not text.startswith(('"', "'")):
+        return key, None if text == "null" else text
     return key, parse_yaml(text, key)
 
 

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from tuneline.training.batches import Layout
 
 NAME = "tuneline"
-BLOCK = 128  # Queries scored at once. Scores are never kept, so memory is linear in length.
+BLOCK = 96  # Queries scored at once. Scores are never kept, so memory is linear in length.
 
 
 def _blocks(query_ends: Tensor, key_ends: Tensor, window: int) -> Iterator[tuple[slice, slice]]:

@@ -105,7 +105,7 @@ def head_loss(
     def chunk_loss(rows: Tensor, wanted: Tensor) -> Tensor:
         return torch.stack(plain_loss(squash(project(rows).float()), wanted))
 
-    chunks = _chunks(hidden, labels, len(head.weight))
+    chunks = _chunks(hidden, labels, head.out_features)
     loss, correct = torch.stack(
         [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
     ).sum(0)

@@ -1,7 +1,7 @@
 """A model with its loss: the plain path, and the tuned parts that can replace pieces of it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tuneline.data.examples import Example
+from tuneline.models.forward import logits_in
 from tuneline.training import attention, batches, layers, loss, packing
 from tuneline.training.batches import Batch
 
@@ -29,12 +30,6 @@ class Tuning:
 
     parts: tuple[str, ...] = ()
     squash: loss.Squash = loss.Squash()
-
-
-def logits_of(output: Any) -> Tensor:
-    if isinstance(output, Mapping):
-        return output["logits"]
-    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 
 def balances_experts(model: PreTrainedModel) -> bool:
@@ -154,7 +149,7 @@ class Objective(nn.Module):
             output, entropy, correct = self._through_head(batch)
         else:
             output = self.call_model(batch)
-            logits = logits_of(output).flatten(0, -2).index_select(0, batch.rows)
+            logits = logits_in(output).flatten(0, -2).index_select(0, batch.rows)
             entropy, correct = loss.plain_loss(logits, batch.labels)
         total = entropy
         if self.training and torch.is_tensor(auxiliary := getattr(output, "aux_loss", None)):

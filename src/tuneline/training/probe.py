@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tuneline.data.examples import Example
+from tuneline.models.forward import logits_in
 from tuneline.training import layers
 from tuneline.training.loss import Squash
-from tuneline.training.objective import PARTS, Objective, Tuning, balances_experts, logits_of
+from tuneline.training.objective import PARTS, Objective, Tuning, balances_experts
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def _squash(objective: Objective, example: Example) -> Squash:
     ramp = torch.tensor([2.0**-12, 2.0**40, -90.0, -11.0, -1.0, 0.5, 3.0, 40.0])
     head = objective.model.get_output_embeddings()
     with layers.replaced_forward(head, lambda _: ramp.clone().view(1, 1, -1)):
-        seen = logits_of(objective.call_model(objective.batch([example]))).flatten()
+        seen = logits_in(objective.call_model(objective.batch([example]))).flatten()
     squash = Squash(float(seen[0] / ramp[0]), float(seen[1]) if seen[1] < 2.0**20 else 0.0)
     torch.testing.assert_close(squash(ramp), seen, rtol=1e-5, atol=0)
     return squash

@@ -14,7 +14,7 @@ from tuneline.training.engines.engine import Setup
 from tuneline.training.objective import Objective
 
 # A CPU adds mixed types through an fp32 copy. In slices of this many values it stays in cache.
-_SLICE = 2**18
+_SLICE = 2**19
 
 
 def _hand_over(master: Tensor, working: Tensor) -> None:
