@@ -35,5 +35,5 @@ def range_findings(prepared: Prepared, base: Base, rows: int) -> Iterator[Findin
             "error",
             f"model: the data has the token {base.tokenizer.decode([prepared.highest_id])!r} with "
             f"id {prepared.highest_id}, and the embedding table has only {rows} rows.",
-            "Name the token in model.add_tokens to grow the table, or use the model's own tokenizer.",
+            "Name the token in model.add_tokens to grow the table, or use the model's tokenizer.",
         )

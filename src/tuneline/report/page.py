@@ -53,7 +53,15 @@ def _render(template: str, **values: Any) -> str:
     return pages.get_template(template).render(written=now(), **values)
 
 
+def _by_values(run: Facts) -> list[tuple[str, float]]:
+    return [
+        ("", value) if isinstance(value, int | float) else (facts.value_text(value), 0)
+        for value in run.swept.values()
+    ]
+
+
 def _sweep_page(title: str, runs: Sequence[Facts]) -> tuple[str, list[plots.Plot]]:
+    runs = sorted(runs, key=_by_values)
     curves, effects = list(plots.overlaid(runs)), list(plots.against_values(runs))
     page = _render(
         "sweep.jinja",

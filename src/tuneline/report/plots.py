@@ -64,7 +64,7 @@ class Plot:
     name: str
     title: str
     figure: Figure
-    legend: Sequence[tuple[Any, str]] = ()  # For a file. On the page, the table is the legend.
+    legend: Sequence[tuple[Any, str]] = ()  # For a file. The page explains itself.
 
     def inline(self) -> str:
         """SVG for a page, in the colour of the text around it."""
@@ -121,7 +121,7 @@ def _scale(axes: Any, key: str) -> None:
     elif key in ("learning_rate", "throughput"):
         axes.set_ylim(0, 1.08 * high or 1)
     elif key.endswith("accuracy"):
-        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{measure(100 * value)}%")
 
 
 def _line(axes: Any, steps: np.ndarray, values: np.ndarray, dots: int, **style: Any) -> Any:
@@ -201,13 +201,13 @@ def _positions(axes: Any, values: Sequence[Any]) -> list[float]:
     else:
         kinds = list(dict.fromkeys(map(repr, values)))
         places = [kinds.index(repr(value)) for value in values]
-        texts = [_short(text.rpartition("/")[2], 20) for text in texts]
+        texts = [_short(text.rpartition("/")[2], 22) for text in texts]
     ticks = sorted(dict(zip(places, texts, strict=True)).items())
     ticks = ticks[:: -(-len(ticks) // 10)]
     crowded = len(ticks) * max(len(text) for _, text in ticks) > 40
     slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(*zip(*ticks, strict=True), **slant)
-    axes.margins(x=0.12)
+    axes.margins(x=0.25 if len(ticks) < 3 else 0.08)
     return places
 
 
@@ -226,8 +226,6 @@ def against_values(runs: Sequence[Facts]) -> Iterator[Plot]:
                 style = {"color": colour(index, len(runs)), "gid": f"curve-{index}-{key}-{label}"}
                 axes.plot(place, results[index], "o", markersize=5, **style)
             means = [(place, fmean(group)) for place, group in groups.items() if len(group) > 1]
-            if means:
-                axes.plot(*zip(*means, strict=True), "_", color=INK, markersize=18, label="mean")
-                axes.legend()
+            bars = axes.plot(*zip(*means, strict=True), "_", color=INK, ms=18) if means else []
             name = re.sub(r"[^\w.]+", "-", f"{label}-by-{key}".lower())
-            yield Plot(name[:200], label, axes.figure)
+            yield Plot(name[:200], label, axes.figure, [(bar, "mean") for bar in bars])

@@ -52,7 +52,7 @@ def loss_chart(run: RunFolder, width: int) -> str:
     start = f"step {first:,.0f}"
     return "\n".join(
         [
-            " " * (LABEL + 2) + ("loss (o: validation)" if "val_loss" in shown else "loss"),
+            " " * (LABEL + 2) + ("loss, o validation" if "val_loss" in shown else "loss"),
             *(
                 f"{n:>{LABEL}} │{''.join(row)}".rstrip()
                 for n, row in zip(labels, grid, strict=True)

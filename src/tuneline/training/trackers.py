@@ -15,6 +15,8 @@ from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 from tuneline.config.schema import Config
 from tuneline.runs import atomic, metrics
@@ -23,7 +25,7 @@ from tuneline.runs.metrics import Line
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 15
+CONNECT_SECONDS = 10
 FINISH_SECONDS = 60
 
 
@@ -55,46 +57,58 @@ def _wandb_id(folder: Path) -> str:
     return path.read_text().strip()
 
 
+def _answers(url: str) -> bool:
+    try:
+        urlopen(url, timeout=CONNECT_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, HTTPError)
+    return True
+
+
+def _wandb_mode(wandb: Any, run: RunFolder) -> str:
+    """Decided before the start: after one that failed, W&B refuses the run's id."""
+    if (asked := os.environ.get("WANDB_MODE", "online")) != "online":
+        return asked
+    settings = wandb.setup().settings
+    if settings.mode != "online":  # Set by `wandb offline`.
+        return settings.mode
+    if not wandb.login(prompt=False, verify=False):
+        reason = "there is no W&B login"
+    elif not _answers(settings.base_url):
+        reason = "W&B cannot be reached"
+    else:
+        return "online"
+    log.info("Tracking offline, as %s. Later: wandb sync %s/wandb/latest-run", reason, run.logs)
+    return "offline"
+
+
 def _start_wandb(config: Config, run: RunFolder) -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
     import wandb
 
-    def start(**options: str) -> Any:
-        settings = wandb.Settings(
-            init_timeout=CONNECT_SECONDS,
+    mode, sweep = _wandb_mode(wandb, run), run.path.parent.name if config.swept else None
+    return wandb.init(
+        id=_wandb_id(run.logs / "wandb"),
+        name=config.name,
+        project=os.environ.get("WANDB_PROJECT", "tuneline"),
+        group=os.environ.get("WANDB_RUN_GROUP", sweep),
+        config=config.model_dump(mode="json"),
+        dir=run.logs,
+        mode=mode,
+        resume="allow" if mode == "online" else None,
+        reinit="create_new",
+        settings=wandb.Settings(
             finish_timeout=FINISH_SECONDS / 2,
-            silent=True,
             console="off",
-            disable_git=True,
             # The metrics and the config are sent, and nothing about the machine.
+            disable_git=True,
             x_disable_stats=True,
             x_disable_meta=True,
             x_disable_machine_info=True,
             x_save_requirements=False,
-        )
-        return wandb.init(
-            id=_wandb_id(run.logs / "wandb"),
-            name=config.name,
-            project=os.environ.get("WANDB_PROJECT", "tuneline"),
-            group=os.environ.get("WANDB_RUN_GROUP")
-            or (run.path.parent.name if config.swept else None),
-            config=config.model_dump(mode="json"),
-            dir=run.logs,
-            reinit="create_new",
-            settings=settings,
-            **options,
-        )
-
-    if os.environ.get("WANDB_MODE", "online") != "online":
-        return start()
-    reason = "there is no W&B login"
-    try:
-        if wandb.login(prompt=False, verify=False):
-            return start(mode="online", resume="allow")
-    except wandb.Error:
-        reason = "W&B cannot be reached"
-    log.info("Tracking offline, as %s. Later: wandb sync %s/wandb/latest-run", reason, run.logs)
-    return start(mode="offline")
+        ),
+    )
 
 
 def _wandb(config: Config, run: RunFolder, lines: Iterable[Line]) -> None:
@@ -102,10 +116,10 @@ def _wandb(config: Config, run: RunFolder, lines: Iterable[Line]) -> None:
     tracked = _start_wandb(config, run)
     try:
         # An offline start cannot append, so it gets every line and replaces the earlier starts.
-        for folder in earlier:
+        for folder in earlier if tracked.offline else ():
             if folder != Path(tracked.settings.sync_dir):
                 atomic.discard(folder)
-        if tracked.url:
+        if not (tracked.offline or tracked.disabled):
             log.info("Tracking at %s", tracked.url)
         # W&B keeps steps past the checkpoint. Resume is exact, so they are the ones to come.
         first = tracked.step

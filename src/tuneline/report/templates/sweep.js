@@ -29,7 +29,7 @@ function pick(run = pinned) {
 headings.forEach((heading, column) => heading.addEventListener("click", () => sortBy(column)));
 for (const curve of curves) {
   const tip = document.createElementNS(curve.namespaceURI, "title");
-  tip.textContent = rows[runOf(curve)].cells[0].title;
+  tip.textContent = rows[runOf(curve)].title;
   curve.prepend(tip);
 }
 for (const element of [...rows, ...curves]) {

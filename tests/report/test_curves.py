@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from tests.report import made_up
+from tuneline.report import curves
+from tuneline.report.terminal import loss_chart
+from tuneline.runs import metrics
+from tuneline.runs.folder import RunFolder
+
+
+def with_losses(folder, losses, stage=lambda step: "main"):
+    run = RunFolder(folder)
+    for step, loss in enumerate(losses, 1):
+        metrics.append(run.metrics, {"step": step, "stage": stage(step), "loss": loss})
+    return run
+
+
+def test_condensing_keeps_a_single_spike_and_never_mixes_stages(tmp_path):
+    losses = [90.0 if step == 333 else 1.0 if step <= 505 else 5.0 for step in range(1, 1001)]
+    run = with_losses(tmp_path, losses, lambda step: "a" if step <= 505 else "b")
+    history = curves.read(run.metrics, 100)
+    curve = history.curves["loss"]
+    assert history.stages == {"a": (1, 505), "b": (506, 1000)}
+    assert len(curve.steps) <= 103 and np.nanmax(curve.high) == 90
+    assert set(curve.mean[~np.isnan(curve.mean)]) == {1.0, 9.9, 5.0}
+
+
+def test_a_falling_loss_is_drawn_from_top_left_to_bottom_right(tmp_path):
+    chart = loss_chart(with_losses(tmp_path, [9.0 - n for n in range(9)]), 60).splitlines()
+    labels, drawn = zip(*(line.split("│") for line in chart[1:-2]), strict=True)
+    assert (labels[0].strip(), labels[-1].strip()) == ("9", "1")
+    starts = [len(row) - len(row.lstrip()) for row in drawn]
+    assert starts == sorted(set(starts)) and starts[0] == 0
+    assert chart[-1].split() == ["step", "1", "9"]
+
+
+@pytest.mark.parametrize("steps", [2, 4, 3000])
+@pytest.mark.parametrize("width", [30, 80])
+def test_the_chart_fits_the_terminal(tmp_path, steps, width):
+    chart = loss_chart(made_up.run(tmp_path / "run", steps, ("a", "b")), width)
+    assert max(map(len, chart.splitlines())) <= width
+    assert "o" in "".join(chart.splitlines()[1:])
+
+
+def test_there_is_a_chart_from_the_first_finite_loss(tmp_path):
+    assert loss_chart(RunFolder(tmp_path), 80) == ""
+    assert loss_chart(with_losses(tmp_path, [float("nan")]), 80) == ""
+    assert "2.5 │" in loss_chart(with_losses(tmp_path, [2.5]), 80)
