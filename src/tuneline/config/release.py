@@ -81,7 +81,7 @@ class Evaluate(Section):
     command: list[str] | None = Field(None, min_length=1)
     """Run this instead of lm-eval. It reads the folder `{model}` and writes `{results}`."""
     gpus: int | None = Field(None, ge=0)
-    """GPUs of the evaluation job. Default: 1, or none if `slurm.gpus` is 0."""
+    """GPUs to evaluate on. Default: all that are there, and for a job one, or `tensor_parallel`."""
     time: str | None = None
     """Time limit of the evaluation job. Default: `slurm.time`."""
 

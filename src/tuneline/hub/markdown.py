@@ -1,5 +1,6 @@
 """Markdown in which names stay text, and a generated block among what people wrote."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,11 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www
 
 def one_line(value: object) -> str:
     return "".join(char if char.isprintable() else " " for char in str(value))
+
+
+def plain(value: object) -> str:
+    """A config value as it would be typed."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def text(value: object) -> str:

@@ -1,0 +1,66 @@
+"""`tuneline registry list` and `show`."""
+
+import json as json_module
+from typing import Any
+
+from cyclopts import App
+
+from tuneline.cli.releasing import Flag, print_table
+
+app = App(name="registry", help="Read the registry of published models.")
+
+
+@app.command(name="list")
+def list_(*, registry: str | None = None, json: Flag = False) -> None:
+    """List the registered models, oldest first.
+
+    Example: `tuneline registry list`
+
+    Parameters
+    ----------
+    registry
+        Database URL with no password. Default: $TUNELINE_REGISTRY, else your own SQLite file.
+    json
+        Print every field as JSON.
+    """
+    from tuneline.registry import database, entries
+
+    models = entries.all_models(database.parse(registry))
+    if json:
+        print(json_module.dumps(models, indent=2))
+        return
+    columns = ["id", "name", "commit", "base_model", "creator", "finished"]
+    short = [model | {"commit": (model["commit"] or "")[:12]} for model in models]
+    print_table(columns, ([model[column] or "" for column in columns] for model in short))
+
+
+@app.command
+def show(model: str, /, *, registry: str | None = None, json: Flag = False) -> None:
+    """Show a model's lineage, data, settings, times and scores.
+
+    Example: `tuneline registry show lab/gsm8k`
+
+    Parameters
+    ----------
+    model
+        A Hub id, a run's name, or an id from `registry list`.
+    registry
+        Database URL with no password. Default: $TUNELINE_REGISTRY, else your own SQLite file.
+    json
+        Print it as JSON.
+    """
+    from tuneline.hub.markdown import plain
+    from tuneline.registry import database, entries
+
+    facts = entries.describe(database.parse(registry), model)
+    if json:
+        print(json_module.dumps(facts, indent=2))
+        return
+    scores: list[dict[str, Any]] = facts.pop("scores")
+    facts |= {key: ", ".join(facts[key]) for key in ("datasets", "lineage")} | facts.pop("settings")
+    header, *rows = ([key, plain(value)] for key, value in facts.items() if value not in (None, ""))
+    print_table(header, rows)
+    if scores:
+        columns = ["model", "task", "metric", "filter", "seed", "value", "stderr", "harness"]
+        print()
+        print_table(columns, ([s[c] if s[c] is not None else "" for c in columns] for s in scores))

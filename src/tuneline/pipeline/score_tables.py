@@ -1,0 +1,187 @@
+"""The score table of a folder of runs, kept current as SCORES.md, SCORES.csv and SCORES.json."""
+
+import csv
+import io
+import json
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuneline.errors import Refused, TunelineError
+from tuneline.evaluation.scores import Mean, Score, over_seeds, scores_of
+from tuneline.hub import markdown
+from tuneline.pipeline.pending import Release
+from tuneline.pipeline.provenance import public_name
+from tuneline.pipeline.waiting import hold_soon
+from tuneline.runs import atomic, metrics
+from tuneline.runs.folder import RunFolder, find_runs
+
+log = logging.getLogger(__name__)
+
+PAGE = "SCORES.md"
+_BLOCK = "scores"
+
+
+@dataclass(frozen=True)
+class Row:
+    run: str
+    state: str
+    swept: dict[str, Any] = field(default_factory=dict)
+    val_loss: float | None = None
+    scores: list[Score] = field(default_factory=list)
+
+    def means(self) -> dict[str, Mean]:
+        base = over_seeds(self.scores, "base")
+        return over_seeds(self.scores) | {f"base: {label}": mean for label, mean in base.items()}
+
+
+def _state(release: Release) -> str:
+    run = release.run
+    if failure := run.receipt("failure"):
+        return f"{failure['step']} failed"
+    reached = {
+        "evaluated": release.has("evaluate"),
+        "published": release.published,
+        "exported": release.export,
+        "trained": "train" in run.done(),
+        "training": run.metrics.exists(),
+    }
+    return next((state for state, true in reached.items() if true), "not started")
+
+
+def _row(run: RunFolder, name: str) -> Row:
+    try:
+        release = Release.of(run)
+        latest = [
+            line["val_loss"] for line in metrics.tail(run.metrics, 2**16) if "val_loss" in line
+        ]
+        val_loss = (run.receipt("train") or {}).get("val_loss", latest[-1] if latest else None)
+        # Scores outlive a change of tasks, but not the weights that earned them.
+        earned = (run.receipt("evaluate") or {}).get("model") == release.model
+        scores = scores_of(run) if earned else []
+        return Row(name, _state(release), release.config.swept, val_loss, scores)
+    except (TunelineError, OSError, LookupError, TypeError) as error:
+        log.warning("%s cannot be read: %s", run.path, error)
+        return Row(name, "unreadable")
+
+
+def rows_under(path: Path) -> list[Row]:
+    """Runs go by name, and by their path below `path` where two share one."""
+    runs = list(find_runs(path))
+    unique = len({run.name for run in runs}) == len(runs)
+    top = os.path.abspath(path)
+    return [_row(run, run.name if unique else str(run.path.relative_to(top))) for run in runs]
+
+
+def _columns(rows: Sequence[Row]) -> tuple[list[str], list[str]]:
+    swept = dict.fromkeys(key for row in rows for key in row.swept)
+    labels = {label for row in rows for label in row.means()}
+    return list(swept), sorted(labels, key=lambda label: (label.removeprefix("base: "), len(label)))
+
+
+def _swept(row: Row, keys: Iterable[str]) -> list[str]:
+    return [markdown.plain(public_name(row.swept[key])) if key in row.swept else "" for key in keys]
+
+
+def as_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+    """The header, and each run's cells as people read them."""
+    swept, labels = _columns(rows)
+    cells = [
+        [row.run, *_swept(row, swept), "" if row.val_loss is None else f"{row.val_loss:.4f}"]
+        + [str(means.get(label, "")) for label in labels]
+        + [row.state]
+        for row in rows
+        for means in [row.means()]
+    ]
+    return ["run", *swept, "val_loss", *labels, "state"], cells
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that opens like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    swept, labels = _columns(rows)
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    paired = [name for label in labels for name in (label, f"{label} stderr")]
+    writer.writerow(
+        _as_text(markdown.one_line(n)) for n in ["run", *swept, "val_loss", *paired, "state"]
+    )
+    for row in rows:
+        means = row.means()
+        values = [
+            row.swept[key] if isinstance(row.swept.get(key), int | float) else _as_text(shown)
+            for key, shown in zip(swept, map(markdown.one_line, _swept(row, swept)), strict=True)
+        ]
+        numbers = [
+            getattr(means.get(label), n, None) for label in labels for n in ("value", "stderr")
+        ]
+        writer.writerow(
+            [_as_text(markdown.one_line(row.run)), *values, row.val_loss, *numbers, row.state]
+        )
+    return output.getvalue()
+
+
+def as_json(rows: Sequence[Row]) -> str:
+    return json.dumps(
+        [{"run": r.run, **asdict(score)} for r in rows for score in r.scores], indent=2
+    )
+
+
+def _write_if_changed(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        atomic.write_file(path.resolve(), content)  # The page may be a link into a lab's notes.
+
+
+def refresh(path: Path) -> list[Row]:
+    """The rows are read under the lease, so that the last writer has also seen the most."""
+    with hold_soon(path, _BLOCK, 30):
+        rows, page = rows_under(path), path / PAGE
+        before = page.read_bytes() if page.exists() else b"# Scores\n"
+        after = markdown.splice(before, _BLOCK, markdown.table(*as_table(rows)), str(page))
+        _write_if_changed(page, after)
+        _write_if_changed(page.with_suffix(".csv"), as_csv(rows).encode(errors="replace"))
+        _write_if_changed(page.with_suffix(".json"), f"{as_json(rows)}\n".encode())
+    return rows
+
+
+def current_rows(path: Path) -> list[Row]:
+    """For `scores`, which also reads a colleague's folder that it may not write to."""
+    if not any(find_runs(path)):
+        raise Refused(f"{path}: holds no run.", "Name a run, or a folder of runs.", id="no-runs")
+    try:
+        return refresh(path)
+    except OSError as error:
+        log.warning("%s was not updated: %s.", path / PAGE, error.strerror)
+        return rows_under(path)
+
+
+def _keeps_table(folder: Path) -> bool:
+    with suppress(OSError):
+        return markdown.marker(_BLOCK, "start") in (folder / PAGE).read_bytes()
+    return False
+
+
+def _is_evaluated(run: RunFolder) -> bool:
+    with suppress(TunelineError):
+        return run.config().evaluate.wanted
+    return False
+
+
+def refresh_around(runs: Sequence[RunFolder], top: Path | None = None) -> None:
+    """Keep a table beside runs that are evaluated and at `top`, and update any others near them."""
+    folders = {run.path.parent for run in runs if _is_evaluated(run)}
+    if folders and top and not RunFolder(top).exists():
+        folders.add(top)
+    near = {folder for run in runs for folder in (run.path, *run.path.parents[:2])}
+    for folder in sorted(folders | set(filter(_keeps_table, near | {top} if top else near))):
+        try:
+            refresh(folder)
+        except (TunelineError, OSError) as error:
+            log.warning("%s was not updated. %s", folder / PAGE, error)
