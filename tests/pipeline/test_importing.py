@@ -107,8 +107,11 @@ def test_a_llama_factory_config_becomes_one_that_passes_check(tmp_path, tiny_lla
 
 def test_pretraining_on_a_weighted_mix_with_a_hub_data_set(imported):
     config, _ = imported(
-        **{"stage": "pt", "finetuning_type": "full", "dataset": "web,colours"},
-        **{"mix_strategy": "interleave_under", "interleave_probs": "0.75,0.25"},
+        stage="pt",
+        finetuning_type="full",
+        dataset="web,colours",
+        mix_strategy="interleave_under",
+        interleave_probs="0.75,0.25",
     )
     web, colours = config.data.sources("train")
     assert (web.path, web.subset, web.split, web.weight) == ("lab/web", "en", "small", 0.75)
@@ -135,16 +138,20 @@ def test_trainers_defaults_are_written_out_and_every_argument_is_accounted_for(i
 def test_trl_arguments_under_their_old_names(imported, tmp_path):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     config, translation = imported(
-        **{"model_name_or_path": "lab/base", "dataset_name": "lab/rows", "dataset_config": "en"},
-        **{"max_seq_length": 512, "evaluation_strategy": "epoch", "max_steps": 70},
-        **{
-            "warmup_steps": 7,
-            "warmup_ratio": 0.5,
-            "optim": "adamw_bnb_8bit",
-            "deepspeed": "ds.json",
-        },
+        model_name_or_path="lab/base",
+        dataset_name="lab/rows",
+        dataset_config="en",
+        max_seq_length=512,
+        evaluation_strategy="epoch",
+        max_steps=70,
+        warmup_steps=7,
+        warmup_ratio=0.5,
+        optim="adamw_bnb_8bit",
+        deepspeed="ds.json",
         peft_config={"r": 8, "target_modules": ["q_proj"]},
-        **{"load_in_4bit": True, "report_to": ["wandb", "mlflow"], "fp16": True},
+        load_in_4bit=True,
+        report_to=["wandb", "mlflow"],
+        fp16=True,
     )
     train, lora = config.train, config.model.lora
     assert (train.steps, train.warmup, train.optimizer, train.parallel) == (

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import namedtuple
+from unittest.mock import Mock
 
 import pytest
 from transformers import AutoTokenizer
@@ -18,8 +19,13 @@ GB = 10**9
 A100 = Hardware("cuda", True, 8, 1, 40 * GB, 200 * GB, name="the nodes", here=False)
 LAPTOP = Hardware("cpu", False, 4, host_memory=16 * GB, name="the laptop", here=False)
 LLAMA_7B = {
-    **{"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "head_dim": 128},
-    **{"num_attention_heads": 32, "num_key_value_heads": 32, "vocab_size": 32000},
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "vocab_size": 32000,
 }
 
 
@@ -46,7 +52,10 @@ def test_a_good_config_gives_the_documented_json_and_writes_nothing(write_config
     assert list(result) == ["ok", "findings", "data", "estimate"]
     assert (result["ok"], result["findings"]) == (True, [])
     assert result["data"] == {
-        **{"rows": 24, "examples": 24, "dropped": 0, "truncated": 0},
+        "rows": 24,
+        "examples": 24,
+        "dropped": 0,
+        "truncated": 0,
         "tokens": sum(map(len, tokenizer.apply_chat_template(chats, return_dict=False))),
         "trained_tokens": sum(map(len, answers)),
     }
@@ -185,17 +194,13 @@ def test_stages_add_up_and_a_finding_names_its_stage(write_config):
 
 
 def test_cells_share_their_work_and_a_finding_names_its_cells(write_config, monkeypatch):
-    calls = []
+    spies = []
     for module, name in ((checking, "open_base"), (checking, "empty_model"), (base, "prepare")):
-
-        def counted(*args, own=getattr(module, name), name=name, **options):
-            calls.append(name)
-            return own(*args, **options)
-
-        monkeypatch.setattr(module, name, counted)
+        spies.append(Mock(wraps=getattr(module, name)))
+        monkeypatch.setattr(module, name, spies[-1])
     sweep = {"train.learning_rate": [1e-4, 1e-3, 5], "train.batch_size": [2, 4]}
     report = checked(write_config(sweep=sweep))
-    assert sorted(calls) == ["empty_model", "open_base", "prepare"]
+    assert [spy.call_count for spy in spies] == [1, 1, 1]
     assert report.estimate["steps"] == 24
     (finding,) = report.findings
     assert "In cells tiny_learning_rate-5_batch_size-2, " in finding.message

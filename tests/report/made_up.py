@@ -16,9 +16,15 @@ def lines(steps, stages=("main",), pace=1.0):
         stage, level = stages[(step - 1) // each], 1 + 2 * math.exp(-4 * pace * step / steps)
         loss = level + chance.gauss(0, 0.08)
         yield {
-            **{"step": step, "stage": stage, "loss": loss, "perplexity": math.exp(loss)},
-            **{"accuracy": 1 / (1 + loss), "learning_rate": 2e-5 * (1 - step / steps)},
-            **{"grad_norm": level, "tokens": 2000, "seconds": chance.uniform(0.4, 0.6)},
+            "step": step,
+            "stage": stage,
+            "loss": loss,
+            "perplexity": math.exp(loss),
+            "accuracy": 1 / (1 + loss),
+            "learning_rate": 2e-5 * (1 - step / steps),
+            "grad_norm": level,
+            "tokens": 2000,
+            "seconds": chance.uniform(0.4, 0.6),
         }
         if step % max(1, steps // 10) == 0:
             held = {"val_loss": level + 0.1, "val_perplexity": math.exp(level + 0.1)}

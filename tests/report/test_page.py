@@ -25,7 +25,7 @@ def browser(tmp_path_factory):
 
 
 def show(browser, folder, **size):
-    """Open a copy of the page far from its run, and see that it needs nothing and raises nothing."""
+    """Open a copy of the page away from its run: it must need nothing and raise nothing."""
     copy = shutil.copy(write_report(folder)[0], folder.parent / "copy.html")
     browser.open(copy, **size)
     asked = {event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")}

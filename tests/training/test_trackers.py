@@ -95,8 +95,12 @@ class Service(BaseHTTPRequestHandler):
         variables, project = body.get("variables") or {}, {"name": "p", "entity": {"name": "lab"}}
         bucket = {"id": "1", "name": variables.get("name"), "project": project, "config": "{}"}
         resumed = {
-            **{"historyLineCount": len(held.history), "historyTail": json.dumps(held.history[-1:])},
-            **{"eventsLineCount": 0, "logLineCount": 0, "eventsTail": "[]", "summaryMetrics": "{}"},
+            "historyLineCount": len(held.history),
+            "historyTail": json.dumps(held.history[-1:]),
+            "eventsLineCount": 0,
+            "logLineCount": 0,
+            "eventsTail": "[]",
+            "summaryMetrics": "{}",
             "wandbConfig": '{"t": {}}',
         }
         data = {

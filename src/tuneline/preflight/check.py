@@ -145,8 +145,6 @@ class _Checker:
                 found += resources.memory_findings(config, needs, hardware)
                 found += resources.disk_findings(config, needs.disk)
                 found += resources.time_findings(config, needs, hardware)
-        with _noting(found):
-            found += publishing.findings(config)
         return found, counts, needs
 
 
@@ -162,11 +160,17 @@ def check(config: Config, *, full: bool = False, hardware: Hardware | None = Non
         runs = cells(config)
     checker = _Checker(runs, full, hardware)
     findings, counts, estimates = zip(*map(checker.run, runs), strict=True)
-    found += _placed(dict(zip((run.name for run in runs), findings, strict=True)), "cell")
     needs = resources.combined(estimates, side_by_side=True) if all(estimates) else None
     if needs and config.sweep:
         found += resources.disk_findings(config, needs.disk)
-    with _noting(found):
-        found += cluster.findings(config)
+    for module in (publishing, cluster):
+        with _noting(found):
+            found += module.findings(config)
+    by_cell = dict(zip((run.name for run in runs), findings, strict=True))
+    errors = {
+        name: [finding for finding in found + own if finding.severity == "error"]
+        for name, own in by_cell.items()
+    }
+    found = list(dict.fromkeys(found + _placed(by_cell, "cell")))
     found.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
-    return Report(found, counts[0], asdict(needs) if needs else None)
+    return Report(found, counts[0], asdict(needs) if needs else None, errors)

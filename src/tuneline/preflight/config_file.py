@@ -12,7 +12,6 @@ from tuneline.config.loading import Overrides, read_config, validate
 from tuneline.config.schema import Config
 from tuneline.errors import ConfigError, Finding, TunelineError
 from tuneline.preflight.summary import Report
-from tuneline.runs.hardware import Hardware
 from tuneline.slurm import caches, profiles, resources
 
 
@@ -43,13 +42,13 @@ def _load(path: Path, overrides: Overrides) -> tuple[Config | None, list[Finding
     return None, found
 
 
-def _compute_nodes(config: Config) -> Hardware | None:
+def _job(config: Config) -> resources.Request | None:
     """On a login node, or with slurm.cluster set, the run is meant for a cluster's nodes."""
     if "SLURM_JOB_ID" in os.environ:
         return None
     settings = config.slurm
     profile = profiles.pick(settings) if settings.cluster else profiles.current(settings)
-    return resources.request(settings, profile).hardware(config.train) if profile else None
+    return resources.request(settings, profile) if profile else None
 
 
 def check_file(path: Path, overrides: Overrides, *, full: bool, here: bool) -> Report:
@@ -60,9 +59,11 @@ def check_file(path: Path, overrides: Overrides, *, full: bool, here: bool) -> R
     hardware = None
     try:
         caches.adopt_on_cluster(config)
-        hardware = None if here else _compute_nodes(config)
+        if not here and (job := _job(config)):
+            hardware = job.hardware(config.train)
+            found += resources.findings(job)
     except TunelineError as error:
-        found = found + error.findings
+        found += error.findings
     from tuneline.preflight.check import check  # Its libraries read the caches' places on import.
 
     report = check(config, full=full, hardware=hardware)

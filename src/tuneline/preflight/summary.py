@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tuneline.errors import Finding
@@ -17,6 +17,7 @@ class Report:
     findings: list[Finding]
     data: dict[str, int] | None = None
     estimate: dict[str, Any] | None = None
+    errors_by_cell: dict[str, list[Finding]] = field(default_factory=dict, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -27,7 +28,8 @@ class Report:
         return [finding for finding in self.findings if finding.severity == "warning"]
 
     def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+        findings = list(map(asdict, self.findings))
+        return {"ok": self.ok, "findings": findings, "data": self.data, "estimate": self.estimate}
 
     def __str__(self) -> str:
         blocks = [
