@@ -12,7 +12,7 @@ _UNITS = {"m": 60, "h": 3600, "d": 86400}
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY|KEY)$", re.I
 )
-_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:@]+:[^/\s@$]+@")
+SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@$]+(?=@)")
 # sbatch options that a key of the section stands for, and those that the chain relies on.
 _HAVE_KEYS = ("account", "begin", "nodes", "partition", "qos", "time")
 _RESERVED = (
@@ -49,7 +49,7 @@ def megabytes(size: str) -> int | None:
 
 
 def is_secret(name: str, value: str = "") -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(value))
+    return bool(_SECRET_NAME.search(name) or SECRET_TEXT.search(value))
 
 
 def _time(time: str) -> str:

@@ -1,7 +1,7 @@
 """Keep the caches of a cluster's jobs out of $HOME, which is small."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tuneline.config.schema import Config
@@ -50,17 +50,27 @@ def variables(
     return places | {name: os.environ[name] for name in FOLDERS if os.environ.get(name)}
 
 
-def adopt(places: dict[str, str]) -> None:
+def login(places: Mapping[str, str]) -> dict[str, str]:
+    """The Hub's login is a file in HF_HOME, and must still be found when that moves."""
+    moves = "HF_HOME" in places and not any(map(os.environ.get, ("HF_HOME", "HF_TOKEN_PATH")))
+    return {"HF_TOKEN_PATH": str(default_hf_home() / "token")} if moves else {}
+
+
+def adopt(places: Mapping[str, str]) -> None:
     """Use these caches in this process too. Hugging Face's libraries read them when imported."""
-    if "HF_HOME" in places and not os.environ.get("HF_HOME"):
-        os.environ.setdefault("HF_TOKEN_PATH", str(default_hf_home() / "token"))  # Stay logged in.
-    os.environ.update(places)
+    os.environ.update({**login(places), **places})
 
 
 def for_config(config: Config, profile: Profile) -> dict[str, str]:
     # A sweep's cells share the caches of the sweep.
     output = Path(config.output).parent if config.swept else Path(config.output)
     return variables(config.slurm, profile, output, [config.model.base, config.model.tokenizer])
+
+
+def for_command(settings: Slurm, profile: Profile, output: Path) -> dict[str, str]:
+    """tuneline cannot know which models a command reads, so any in the old cache keep it there."""
+    held = (default_hf_home() / "hub").glob("models--*")
+    return variables(settings, profile, output, (path.name[len("models--") :] for path in held))
 
 
 def adopt_on_cluster(config: Config) -> None:

@@ -5,11 +5,13 @@ jobs/links.jsonl gets a line when a link starts and when a chain stops.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from tuneline.config.loading import FROZEN_CONFIG
 from tuneline.errors import Refused
 from tuneline.runs import atomic, metrics
 from tuneline.runs.folder import RunFolder, now, read_json
@@ -21,6 +23,21 @@ TRAIN = "train"
 
 def folder(run: RunFolder) -> Path:
     return run.path / "jobs"
+
+
+def find_runs(path: Path) -> Iterator[RunFolder]:
+    """The runs at or under `path`, and the folders of users' own commands, which have only jobs."""
+    for top, folders, files in os.walk(os.path.abspath(path)):
+        run = RunFolder(Path(top))
+        if (
+            FROZEN_CONFIG in files
+            or "jobs" in folders
+            and (folder(run) / f"{TRAIN}.sh").is_file()
+            and (folder(run) / f"{TRAIN}.json").is_file()
+        ):
+            folders.clear()
+            yield run
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
 
 
 def log_path(run: RunFolder, job: str) -> Path:
@@ -87,7 +104,10 @@ def notes(run: RunFolder, chain: Chain) -> list[metrics.Line]:
 
 def stopped(run: RunFolder, chain: Chain) -> str | None:
     """Why the chain has stopped: finished, failed, no-progress, out-of-links or cancelled."""
-    return next((line["stopped"] for line in notes(run, chain) if "stopped" in line), None)
+    reasons = [line.get("stopped") for line in notes(run, chain)]
+    # Slurm may requeue the last link, so only the other reasons are final.
+    final = (reason for reason in reasons if reason not in (None, "out-of-links"))
+    return next(final, reasons[-1] if reasons else None)
 
 
 @dataclass(frozen=True)
@@ -117,14 +137,17 @@ class Standing:
 
 
 def standings(
-    runs: Iterable[RunFolder], *, insist: bool = False
+    runs: Iterable[RunFolder], *, insist: bool = False, skip_damaged: bool = False
 ) -> dict[Path, dict[str, Standing]]:
     """Every chain of each run, by run folder and kind, from one batched query.
 
     `insist` also asks one by one about jobs that Slurm left out, which a cluster without
     accounting does for every job that ended more than a few minutes ago.
     """
-    recorded = {run: read_all(run) for run in runs}
+    recorded = {}
+    for run in runs:
+        with suppress(*[Refused] * skip_damaged):
+            recorded[run] = read_all(run)
     chains = [chain for kinds in recorded.values() for chain in kinds.values()]
     jobs = queries.query(link for chain in chains for link in chain.links)
     if insist:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NoReturn
 
 from tuneline.errors import TunelineError
 
@@ -34,6 +35,22 @@ def configured() -> bool:
     )
 
 
+def _not_found(program: str) -> SlurmError:
+    return SlurmError(
+        f"{program}: not found, so this machine has no Slurm.",
+        "Log in to the cluster's login node, or use `tuneline run` here.",
+        id="no-slurm",
+    )
+
+
+def become(*command: str) -> NoReturn:
+    """Hand this process, with its terminal, over to the command."""
+    try:
+        os.execvp(command[0], command)
+    except FileNotFoundError:
+        raise _not_found(command[0]) from None
+
+
 def call(
     *command: str, stdin: str = "", environment: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
@@ -53,11 +70,7 @@ def call(
             timeout=TIMEOUT_SECONDS,
         )
     except FileNotFoundError:
-        raise SlurmError(
-            f"{command[0]}: not found, so this machine has no Slurm.",
-            "Log in to the cluster's login node, or use `tuneline run` here.",
-            id="no-slurm",
-        ) from None
+        raise _not_found(command[0]) from None
     except subprocess.TimeoutExpired:
         raise SlurmError(
             f"{command[0]}: no answer in {TIMEOUT_SECONDS} s.", "Slurm is busy or down: try later."

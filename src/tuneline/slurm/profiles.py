@@ -82,8 +82,9 @@ def _recognise() -> Profile:
         if any(fnmatch(host, pattern.lower()) for pattern in profile.hosts):
             return profile
     cluster = os.environ.get("SLURM_CLUSTER_NAME")
-    with suppress(client.SlurmError):
-        cluster = cluster or client.settings().get("ClusterName")
+    if not cluster and client.configured():
+        with suppress(client.SlurmError):
+            cluster = client.settings().get("ClusterName")
     named = (profile for profile in known if cluster in (profile.name, *profile.cluster_names))
     return next(named, None) or load("generic")
 
@@ -118,9 +119,14 @@ def parse_sinfo(text: str) -> tuple[dict[str, Partition], str | None]:
     return partitions, default
 
 
+def identify(settings: Slurm) -> Profile:
+    """The named profile, else the one that this machine matches."""
+    return load(settings.cluster) if settings.cluster else _recognise()
+
+
 def pick(settings: Slurm) -> Profile:
-    """The profile to submit under: the named one, else the one that this machine matches."""
-    profile = load(settings.cluster) if settings.cluster else _recognise()
+    """The profile to submit under, with its partitions."""
+    profile = identify(settings)
     if profile.partitions:
         return profile
     try:

@@ -7,8 +7,9 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tuneline.config.slurm import Slurm
@@ -34,7 +35,7 @@ def _environment(job: Script) -> dict[str, str]:
     inherited = ("SLURM_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in (caches.login(job.caches) | os.environ).items()
         if name in _KEPT_FROM_A_JOB or not (name in beaten or name.startswith(inherited))
     }
 
@@ -66,6 +67,22 @@ def _record(
     chains.write(run, kind, Chain(links, site, name, str(path), str(run.path), earlier=earlier))
 
 
+@contextmanager
+def alone(folder: Path, patience: float = 60) -> Iterator[None]:
+    """Be the only one who queues jobs for this folder, after waiting for another who does."""
+    deadline = time.monotonic() + patience
+    with ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(lease.hold(folder, "submit"))
+                break
+            except lease.LeaseHeld:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+        yield
+
+
 def release(ids: Iterable[str]) -> None:
     if listed := ",".join(ids):
         client.call("scontrol", "release", listed)
@@ -89,7 +106,7 @@ def cancel_strays(scripts: Path, runs: Iterable[RunFolder]) -> None:
 def queue_chain(
     run: RunFolder, kind: str, job: Script, spares: int, behind: Sequence[str] = ()
 ) -> list[str]:
-    """Queue a job and its spare links. The caller holds the folder's `submit` lease."""
+    """Queue a job and its spare links. The caller is `alone` in the folder."""
     site = client.settings().get("ClusterName", "")
     path = chains.folder(run) / f"{kind}.sh"
     if path.exists():
@@ -167,12 +184,10 @@ def queue_command(
         f"{run.name}.{kind}", asked, script.log_pattern(run.logs, "job-%j.log")
     )
     options.pop("dependency", None)  # It was for training, and Slurm may have forgotten that job.
-    places = caches.variables(settings, profile, run.path.parent)
-    if not os.environ.get("HF_HOME"):  # The job must find what this process has fetched.
-        places.pop("HF_HOME", None)
+    places = caches.for_command(settings, profile, run.path.parent)
     about = f"The {kind} step of {script.job_name(run.name)}, queued by tuneline."
     job = Script(about, options, asked, places, [f"srun {shlex.join(command)}"], online=online)
-    with lease.hold(chains.folder(run), "submit"):
+    with alone(chains.folder(run), patience=0):
         standing = chains.standings([run], insist=True)[run.path].get(kind)
         if standing and not standing.over:
             release_held(standing)

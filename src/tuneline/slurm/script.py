@@ -25,30 +25,38 @@ class Script:
     if_setup_fails: str = ""
     online: bool = False  # The job brings its own way to the internet.
 
-    def __str__(self) -> str:
+    def setup(self) -> list[str]:
         profile = self.request.profile
-        setup = [f"module load {shlex.join(module.split())}" for module in profile.modules]
-        setup += profile.setup
-        if setup and self.if_setup_fails:
-            setup.insert(0, f"trap {shlex.quote(self.if_setup_fails)} ERR")
-        environment = [
-            "export PYTHONUNBUFFERED=1",
-            "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it",
-        ][: 1 + ("cpus-per-task" in self.options)]
+        modules = [f"module load {shlex.join(module.split())}" for module in profile.modules]
+        return [*modules, *profile.setup]
+
+    def environment(self) -> list[str]:
+        profile = self.request.profile
+        lines = ["export PYTHONUNBUFFERED=1"]
+        if "cpus-per-task" in self.options:
+            lines.append(
+                "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it"
+            )
         values: dict[str, str | bool] = dict(self.caches)
         if profile.offline and self.online:
-            environment.append(f"unset {' '.join(OFFLINE)}")
+            lines.append(f"unset {' '.join(OFFLINE)}")
         elif profile.offline:
             values |= OFFLINE
         for name, value in (values | profile.env | self.request.settings.env).items():
             text = str(value).lower() if isinstance(value, bool) else value
-            environment.append(f"export {name}={shlex.quote(text)}")
+            lines.append(f"export {name}={shlex.quote(text)}")
+        return lines
+
+    def __str__(self) -> str:
+        profile, setup = self.request.profile, self.setup()
+        if setup and self.if_setup_fails:
+            setup.insert(0, f"trap {shlex.quote(self.if_setup_fails)} ERR")
         header = [
             "#!/bin/bash" + " -l" * bool(profile.modules),  # A login shell defines `module`.
             *(f"# {line}" for line in self.about.splitlines()),
             *(f"#SBATCH {_directive(name, value)}" for name, value in self.options.items()),
         ]
-        blocks = [header, ["set -e", *self.variables], setup, environment, self.commands]
+        blocks = [header, ["set -e", *self.variables], setup, self.environment(), self.commands]
         return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 

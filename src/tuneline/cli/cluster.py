@@ -1,0 +1,95 @@
+"""`tuneline submit`, `cancel` and `shell`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Flag = Annotated[bool, Parameter(negative="")]
+
+
+def submit(
+    config: str | None = None,
+    /,
+    *overrides: str,
+    dry_run: Flag = False,
+    after: Annotated[list[str] | None, Parameter(negative="")] = None,
+    command: str | None = None,
+) -> None:
+    """Check, fetch, then queue a run or sweep on Slurm with its restart chain.
+
+    Submit again at any time: only what is unfinished and has no job is queued.
+
+    Example: `tuneline submit gsm8k.yaml slurm.gpus=4 slurm.time=8h`
+
+    Parameters
+    ----------
+    config
+        A YAML config, or a run folder. With --command it is optional.
+    overrides
+        Keys to change, as KEY=VALUE.
+    dry_run
+        Check, and print the job script instead of queueing it.
+    after
+        Start once this job has succeeded. For any ending, write afterany:JOB.
+    command
+        Queue this shell command instead of tuneline's training.
+    """
+    from tuneline.config.loading import load_config
+    from tuneline.errors import Refused
+    from tuneline.pipeline import submit_command
+    from tuneline.pipeline.submit import submit as submit_config
+
+    if command is not None:
+        where = submit_command.placement(config, overrides, submit_command.default_name(command))
+        print(submit_command.submit_command(command, where, after=after or (), dry_run=dry_run))
+        return
+    if config is None:
+        raise Refused("submit: no config is named.", "Name one, or a --command.")
+    outcome = submit_config(load_config(config, overrides), after=after or (), dry_run=dry_run)
+    print(*outcome.lines, sep="\n")
+    if outcome.error:
+        raise outcome.error
+
+
+def cancel(run: Path, /) -> None:
+    """Stop a run's jobs, spares first, and no other job.
+
+    A running job gets SIGTERM and the site's grace time to save. Submit again to continue.
+
+    Example: `tuneline cancel runs/gsm8k`
+
+    Parameters
+    ----------
+    run
+        The folder of a run, or of a sweep for all its cells.
+    """
+    from tuneline.pipeline.cancel import cancel as cancel_run
+
+    print(*cancel_run(run), sep="\n")
+
+
+def shell(config: str | None = None, /, *overrides: str, dry_run: Flag = False) -> None:
+    """Open a shell on a compute node, with the profile's options, modules and caches.
+
+    Example: `tuneline shell slurm.gpus=2 slurm.time=30m`
+
+    Parameters
+    ----------
+    config
+        A config whose `slurm` section to use. Without one: one GPU for an hour.
+    overrides
+        Keys to change, as KEY=VALUE.
+    dry_run
+        Print the srun command instead of running it.
+    """
+    import shlex
+
+    from tuneline.pipeline import submit_command
+    from tuneline.slurm import client
+
+    command = submit_command.shell_command(submit_command.placement(config, overrides, "shell"))
+    if dry_run:
+        print(shlex.join(command))
+    else:
+        client.become(*command)

@@ -1,0 +1,209 @@
+"""Find the first cause in a log of any size, a block at a time."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+from tuneline.config.slurm import SECRET_TEXT
+from tuneline.diagnosis.causes import CAUSES
+from tuneline.errors import Refused
+
+BLOCK_BYTES = 1 << 20
+LINE_BYTES = 1500  # Of a longer line, the part around the keyword is read.
+EVIDENCE_LINES = 3
+# Plain search for a few words is some fifty times faster than the table's patterns on every line.
+KEYWORDS = (
+    *(b"error", b"exception", b"traceback", b"assertion", b"killed", b"cancelled at", b"exceeded"),
+    *(b"out of memory", b"no s", b"not found", b"no module", b": line ", b"mismatch", b"gated"),
+    *(b"nan", b" inf", b"=inf", b"'inf", b"driver", b"not available", b"are unknown", b"divisible"),
+    *(b"slurm", b"srun", b"sbatch", b"resum", b"started on", b"runtime", b"status 0", b"diverged"),
+    *(b"_special_tokens", b"offlinemode"),
+)
+_DIGITS = str.maketrans("123456789", "0" * 9)
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_RANK = r"^(\[\w+\]: ?|\(\w+ pid=0+\) |0+: )*"
+# Text that only mentions a failure: a sample, a line of source, or a failure that was handled.
+_HARMLESS = re.compile(
+    _RANK + r"(\s+(raise|except|assert|print|logger)\b|\s*(#|\+ )"
+    r"|\W*(?i:(sample|example|prompt|completion|question|answer|generat|user|assistant|output|input)"
+    r"[\w #\]]{0,24}['\"]?:))"
+    r"|\b(WARNING|\w+Warning|warning)\b|^\[?W0{3,4} "
+    r"|(?i:\bretrying\b|falling back|skipping (this |the )?(batch|step))"
+)
+_MARKS = {
+    name: re.compile(pattern)
+    for name, pattern in {
+        "in-job": r"slurm_script|slurmstepd|^srun: |SLURM_JOB|[Jj]ob \S+ started on",
+        "resuming": r"(?i:resum(e|ing)\b.* (from|at)\b)|_load_(from_checkpoint|optimizer)",
+        "restart": r"(?i:^\W*resuming\b|job \S+ started on)",
+        "tokenizer": r"_special_tokens",
+        "traceback": r"Traceback \(most recent call last\)",
+        "error": _RANK + r"[\w.]*(Error|Exception): \S",
+        "finished": r"['\"]train_runtime['\"]:|finished with exit status 0$",
+    }.items()
+}
+_LOSS = re.compile(r"(?i)(?<![a-z_])loss['\"]?[:= ]+['\"]?(\d+\.?\d*)")
+_NOT_FINITE = re.compile(r"(?i)\b(nan|inf)\b")
+_PATTERNS = [
+    (cause.id, sure, re.compile("|".join(patterns)))
+    for sure in (True, False)
+    # A particular cause goes before a general one that matches the same line.
+    for cause in reversed(CAUSES.values())
+    if (patterns := cause.signs if sure else cause.hints)
+]
+# The same line means another cause in these surroundings, or none without them.
+_IN_CONTEXT = {
+    ("login-node-killed", False, "in-job"): "host-oom",
+    ("truncated-weights", True, "resuming"): "incomplete-checkpoint",
+    ("truncated-weights", False, "resuming"): "incomplete-checkpoint",
+}
+_NEEDS_CONTEXT = {"tokenizer-extra-special-tokens-list": "tokenizer"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`cause` is None when nothing is wrong or nothing is known."""
+
+    cause: str | None = None
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+    summary: str = ""
+    sure: bool = True  # False if the log has only a hint.
+
+    def to_json(self) -> dict[str, object]:
+        return {"cause": self.cause, "evidence": self.evidence, "fix": self.fix}
+
+    def __str__(self) -> str:
+        head = f"{self.cause}: {self.summary}" if self.cause else self.summary
+        fix = [f"Fix: {printable(self.fix)}"] if self.fix else []
+        return "\n".join([head, *(f"  {line}" for line in self.evidence), *fix])
+
+    @classmethod
+    def of(cls, cause: str, *evidence: str, fix: str = "") -> "Verdict":
+        row = CAUSES[cause]
+        return cls(cause, tuple(map(printable, evidence)), fix or row.fix, row.summary)
+
+
+def printable(text: str) -> str:
+    """Fit for a terminal: no control characters, and no token or password."""
+    text = SECRET_TEXT.sub("[secret]", _COLOURS.sub("", text))
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text).strip()
+
+
+@lru_cache(maxsize=2048)
+def _read(shape: str) -> tuple[frozenset[str], str | None, bool]:
+    """A line's marks, its cause, and whether that is sure. Most lines differ only in digits."""
+    marks = frozenset(name for name, pattern in _MARKS.items() if pattern.search(shape))
+    cause, sure = next(
+        ((id, s) for id, s, pattern in _PATTERNS if pattern.search(shape)), (None, False)
+    )
+    # PyTorch reports an old driver as a warning, and then runs without the GPU.
+    if cause != "driver-too-old" and _HARMLESS.search(shape):
+        return marks - {"error"}, None, False
+    return marks, cause, sure
+
+
+@dataclass
+class _Reader:
+    marks: set[str] = field(default_factory=set)
+    found: dict[tuple[str, bool], list[str]] = field(default_factory=dict)  # In order of time.
+    first_error: str = ""
+
+    def _forget(self, causes: Iterable[str]) -> None:
+        over = set(causes)
+        self.found = {key: lines for key, lines in self.found.items() if key[0] not in over}
+
+    def take(self, line: str) -> None:
+        marks, cause, sure = _read(line.translate(_DIGITS))
+        passing = (id for id, _ in self.found if CAUSES[id].passing)
+        if "restart" in marks and (over := list(passing)):
+            self._forget(over)  # A later attempt in the same log.
+            self.marks.discard("traceback")
+            self.first_error = ""
+        if "finished" in marks and "traceback" not in self.marks:
+            self._forget(("cuda-oom", "port-in-use", "offline-cache-miss"))  # Caught and survived.
+        self.marks |= marks
+        if "error" in marks and "traceback" in self.marks and not self.found:
+            self.first_error = self.first_error or line
+        if cause and _NEEDS_CONTEXT.get(cause, "") in {"", *self.marks}:
+            lines = self.found.setdefault((cause, sure), [])
+            if len(lines) < EVIDENCE_LINES and line not in lines:
+                lines.append(line)
+        elif self.diverged and (loss := _LOSS.search(line)):
+            if float(loss[1]) and not _NOT_FINITE.search(line) and "traceback" not in self.marks:
+                self._forget(["nan-loss"])  # A skipped step.
+
+    @property
+    def diverged(self) -> bool:
+        return ("nan-loss", True) in self.found
+
+    def verdict(self) -> Verdict:
+        if not self.found and self.first_error:
+            summary = "The log has an error whose cause tuneline does not know."
+            return Verdict(evidence=(printable(self.first_error),), summary=summary)
+        if not self.found:
+            return Verdict(summary="The log shows no known failure.")
+        cause, sure = key = max(self.found, key=lambda key: key[1])
+        for mark in self.marks:
+            cause = _IN_CONTEXT.get((key[0], sure, mark), cause)
+        lines = self.found[key]
+        if CAUSES[cause].passing and self.first_error and self.first_error not in lines:
+            lines = [self.first_error, *lines]  # A crash of one rank leaves the others hanging.
+        return replace(Verdict.of(cause, *lines), sure=sure)
+
+
+def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Blocks that end with a line. A progress bar's carriage return ends one too."""
+    rest = b""
+    for block in blocks:
+        block = rest + block.replace(b"\r", b"\n")
+        end = block.rfind(b"\n") + 1
+        if len(block) - end > LINE_BYTES:
+            yield block
+            rest = block[-LINE_BYTES:]
+        else:
+            yield block[:end]
+            rest = block[end:]
+    yield rest
+
+
+def _lines_with(block: bytes, words: Iterable[bytes], lowered: bytes) -> Iterator[str]:
+    spans = set()
+    for word in words:
+        at = lowered.find(word)
+        while at >= 0:
+            first, last = max(0, at - LINE_BYTES // 2), at + LINE_BYTES // 2
+            start, end = block.rfind(b"\n", first, at) + 1, block.find(b"\n", at, last)
+            spans.add((start or first, end := last if end < 0 else end))
+            at = lowered.find(word, end)
+    for start, end in sorted(spans):
+        yield _COLOURS.sub("", block[start:end].decode("utf-8-sig", "replace")).rstrip()
+
+
+def _scan(blocks: Iterable[bytes], reader: _Reader) -> Verdict:
+    for block in _whole_lines(blocks):
+        lowered = block.lower()
+        suspect = reader.diverged or b"nan" in lowered or b"inf" in lowered.replace(b"info", b"")
+        for line in _lines_with(block, (*KEYWORDS, *[b"loss"] * suspect), lowered):
+            reader.take(line)
+    return reader.verdict()
+
+
+def scan_text(text: str) -> Verdict:
+    return _scan([text.encode(errors="replace")], _Reader())
+
+
+def scan(path: Path, *, start: int = 0, in_job: bool = False) -> Verdict:
+    """The first cause in the file from byte `start` on."""
+    in_job = in_job or bool(re.fullmatch(r"(slurm|job)-[\d_]{3,}\.(out|log)", path.name))
+    with path.open("rb") as file:
+        if file.peek(2).startswith((b"\x1f\x8b", b"\xff\xfe", b"\xfe\xff")):
+            raise Refused(
+                f"{path}: compressed, or not UTF-8 text.", "Unpack it, or save it as UTF-8."
+            )
+        if start:
+            file.seek(start)
+        blocks = iter(partial(file.read, BLOCK_BYTES), b"")
+        return _scan(blocks, _Reader(marks={"in-job"} if in_job else set()))

@@ -1,0 +1,46 @@
+"""Runs' states as a table of plain text."""
+
+import os
+from collections.abc import Sequence
+
+from tuneline.diagnosis.logs import printable
+from tuneline.pipeline.status import Status
+from tuneline.report.units import duration, measure, size
+from tuneline.slurm.workspaces import Workspace
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned, without the columns that are empty below the first row."""
+    cells = [[cell if cell.isprintable() else printable(cell) for cell in row] for row in rows]
+    kept = [column for column in zip(*cells, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(width) for cell in c] for c in kept for width in [max(map(len, c))]]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def table(statuses: Sequence[Status]) -> str:
+    top = os.path.commonpath([os.path.dirname(status.path) for status in statuses])
+    rows = [("run", "state", "step", "loss", "left", "used", "memory", "")]
+    rows += [
+        (
+            status.path[len(top) :].lstrip(os.sep),
+            status.state,
+            f"{status.step}/{status.total_steps}" if status.total_steps else "",
+            measure(status.loss),
+            duration(status.seconds_left) if status.seconds_left else "",
+            duration(status.seconds_used) if status.seconds_used else "",
+            size(status.peak_memory) if status.peak_memory else "",
+            status.detail,
+        )
+        for status in statuses
+    ]
+    return _columns(rows)
+
+
+def workspace_table(workspaces: Sequence[Workspace]) -> str:
+    rows = [("name", "days left", "extensions", "filesystem", "path")]
+    for each in workspaces:
+        days = "" if each.days_left is None else f"{each.days_left:.1f}"
+        extensions = "" if each.extensions is None else str(each.extensions)
+        left = "expired" if each.days_left == 0 else days
+        rows.append((each.name, left, extensions, each.filesystem or "", each.path))
+    return _columns(rows) or "No workspaces."
