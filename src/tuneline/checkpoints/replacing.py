@@ -79,7 +79,7 @@ def _commit(scratch: Path, final: Path) -> None:
     atomic.discard(previous)
 
 
-def _await(folder: Path) -> None:
+def await_folder(folder: Path) -> None:
     deadline = time.monotonic() + _VISIBLE_SECONDS
     while not folder.is_dir():
         if time.monotonic() > deadline:
@@ -98,11 +98,11 @@ def get_temporary_folder_and_move(output_dir: PathName) -> Iterator[Path]:
     scratch = ranks.first(lambda: _prepare(final))
     try:
         with ranks.together():
-            _await(scratch)
+            await_folder(scratch)
             yield scratch
         ranks.each(lambda: atomic.sync_tree(scratch))  # A node can sync only its own writes.
         ranks.first(lambda: _commit(scratch, final))
-        _await(final)
+        await_folder(final)
     finally:
         if ranks.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)

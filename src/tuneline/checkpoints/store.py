@@ -41,6 +41,14 @@ def folder_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def committed(folder: Path, prefix: str = "") -> dict[Path, int]:
+    """The checkpoints in a folder with their steps, newest first."""
+    pattern = re.compile(rf"{prefix}step-(\d+)" + (r"-\w+" if prefix else ""))
+    matches = ((path, pattern.fullmatch(path.name)) for path in folder.glob("*step-*"))
+    steps = {path: int(match[1]) for path, match in matches if match}
+    return dict(sorted(steps.items(), key=lambda item: -item[1]))
+
+
 class Saved:
     """A committed checkpoint. It is not checked against its manifest here."""
 
@@ -162,13 +170,6 @@ class Store:
         self._pending: Future[None] | None = None
         self._copies: dict[tuple[str, torch.dtype], Tensor] = {}
 
-    def _steps(self, prefix: str = "") -> dict[Path, int]:
-        """Newest first."""
-        pattern = re.compile(rf"{prefix}step-(\d+)" + (r"-\w+" if prefix else ""))
-        matches = ((path, pattern.fullmatch(path.name)) for path in self.folder.glob("*step-*"))
-        steps = {path: int(match[1]) for path, match in matches if match}
-        return dict(sorted(steps.items(), key=lambda item: -item[1]))
-
     def save(
         self,
         step: int,
@@ -228,8 +229,9 @@ class Store:
     def _commit(self, scratch: Path, final: Path, step: int, protected: set[int]) -> None:
         self._confirm()
         atomic.commit_folder(scratch, final)
-        ordinary = [path for path, n in self._steps().items() if n <= step and n not in protected]
-        outlived = [path for path, n in self._steps(_SET_ASIDE).items() if n <= step]
+        steps, damaged = committed(self.folder), committed(self.folder, _SET_ASIDE)
+        ordinary = [path for path, n in steps.items() if n <= step and n not in protected]
+        outlived = [path for path, n in damaged.items() if n <= step]
         for path in ordinary[self.keep :] + outlived:
             atomic.discard(path)
 
@@ -239,7 +241,7 @@ class Store:
         def tidy() -> list[Path]:
             self._confirm()
             atomic.clear_leftovers(self.folder)
-            return list(self._steps())
+            return list(committed(self.folder))
 
         self.wait()
         for path in self._ranks.first(tidy):

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from tuneline.checkpoints.replacing import (
 from tuneline.checkpoints.store import STATE, WEIGHTS, Saved, find_damage, own_share, write_state
 from tuneline.checkpoints.wrappers import (
     first_element,
+    gathered,
     is_deepspeed,
     is_flat_fsdp,
     layers_of,
@@ -78,19 +78,16 @@ class _Held:
         if self.flat_fsdp is None:
             self.entries = self.module.state_dict(keep_vars=True)
         else:
-            with self._gathered():
+            with gathered(self.flat_fsdp):
                 self.entries = self.flat_fsdp.state_dict()
         named = self.module.named_parameters()
         self.names = {id(parameter): plain_name(name) for name, parameter in named}
 
-    def _gathered(self) -> AbstractContextManager[None]:
-        from torch.distributed.fsdp import FullStateDictConfig, StateDictType
-
-        assert self.flat_fsdp is not None
-        on_host = FullStateDictConfig(offload_to_cpu=next(self.module.parameters()).is_cuda)
-        return self.flat_fsdp.state_dict_type(
-            self.flat_fsdp, StateDictType.FULL_STATE_DICT, on_host
-        )
+    def outsiders(self) -> dict[str, Tensor]:
+        """Weights that the optimizer trains beside the model's, such as a loss's temperature."""
+        if self.optimizer is None or self.flat_fsdp is not None:
+            return {}
+        return {name: p for name, p in self.optimized().items() if name.startswith("#")}
 
     def _is_weight(self, value: object) -> bool:
         return isinstance(value, nn.Parameter | DTensor if self.flat_fsdp is None else Tensor)
@@ -98,7 +95,7 @@ class _Held:
     def weights(self) -> dict[str, Tensor]:
         """Tied weights come once, under their first name."""
         first: dict[int, str] = {}
-        return {
+        return self.outsiders() | {
             plain_name(name): value
             for name, value in self.entries.items()
             if self._is_weight(value) and first.setdefault(id(value), name) == name
@@ -115,7 +112,7 @@ class _Held:
 
     def optimizer_state(self) -> State:
         if self.flat_fsdp is not None:
-            with self._gathered():
+            with gathered(self.flat_fsdp):
                 return self.flat_fsdp.optim_state_dict(self.flat_fsdp, self.optimizer)
         state, names = self.optimizer.state_dict(), list(self.optimized())
         groups = [g | {"params": [names[i] for i in g["params"]]} for g in state["param_groups"]]
@@ -126,8 +123,12 @@ class _Held:
         weights = self.weights()
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         names = [name for name in saved.names() if name.startswith(WEIGHTS)]
+        if self.optimizer is None:
+            names = [name for name in names if not name.startswith(WEIGHTS + "#")]
         stored = {name.removeprefix(WEIGHTS): saved.layout(name)[0] for name in names}
-        for name in sorted(shapes.keys() | stored.keys()):
+        # The first FSDP stores a tied weight under each of its names.
+        aliases = set(map(plain_name, self.entries)) - shapes.keys()
+        for name in sorted(shapes.keys() | stored.keys() - aliases):
             if shapes.get(name) != stored.get(name):
                 raise ValueError(
                     f"{saved.path} is of another model: {name} is {stored.get(name, 'missing')} "
@@ -138,7 +139,7 @@ class _Held:
         for name, weight in weights.items():
             _fill(saved, WEIGHTS + name, weight)
         if self.flat_fsdp is not None:
-            with self._gathered():
+            with gathered(self.flat_fsdp):
                 self.flat_fsdp.load_state_dict(self.entries)
         elif buffers := own["buffers"]:
             found = {k: buffers[plain_name(k)] for k in self.entries if plain_name(k) in buffers}
@@ -160,7 +161,7 @@ class _Held:
                 name, key = stored.removeprefix("optimizer/").rsplit("/", 1)
                 state["state"][name][key] = _read_like(saved, stored, parameters.get(name))
         if self.flat_fsdp is not None:
-            with self._gathered():
+            with gathered(self.flat_fsdp):
                 state = self.flat_fsdp.optim_state_dict_to_load(
                     self.flat_fsdp, self.optimizer, state
                 )

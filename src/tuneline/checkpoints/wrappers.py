@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ def is_deepspeed(model: object) -> bool:
 def is_flat_fsdp(model: object) -> bool:
     """The first FSDP, which flattens parameters. FSDP2 holds them as DTensors."""
     return _is(model, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def gathered(flat_fsdp: Any) -> AbstractContextManager[None]:
+    """In this context the first FSDP's state dicts hold whole tensors, on the host."""
+    from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+
+    on_host = FullStateDictConfig(offload_to_cpu=next(flat_fsdp.parameters()).is_cuda)
+    return flat_fsdp.state_dict_type(flat_fsdp, StateDictType.FULL_STATE_DICT, on_host)
 
 
 def layers_of(model: nn.Module) -> list[Any]:
