@@ -29,8 +29,8 @@ LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_
 MODELS = {
     "llama": ({}, ALL),
     "qwen3": ({"head_dim": 16}, ALL),
-    "gpt2": ({}, ALL),
-    "phi": ({}, ALL),
+    "gpt2": ({}, ALL | {"gelu"}),
+    "phi": ({}, ALL | {"gelu"}),
     "mistral": ({"sliding_window": 20}, ALL),
     "gemma2": (
         {

@@ -123,6 +123,23 @@ def _train(config: Config, run: RunFolder, held: lease.Lease) -> None:
         worker.train(config, run, held.confirm)
 
 
+def _explained(error: Exception, run: RunFolder) -> Exception:
+    """Disk and memory can run out anywhere, and neither deserves a traceback."""
+    from tuneline.training import devices
+
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return TunelineError(
+            f"{error.filename or run.path}: {error.strerror}.",
+            "Free some space, and run the same command to continue.",
+            id="no-space-left",
+        )
+    return (
+        devices.too_little_memory("cuda" in str(error).lower())
+        if devices.out_of_memory(error)
+        else error
+    )
+
+
 @contextmanager
 def _failure_noted(run: RunFolder, step: str) -> Iterator[None]:
     """Leave the cause for `status` and `why`. A refusal leaves a run with progress as it was."""
@@ -131,13 +148,7 @@ def _failure_noted(run: RunFolder, step: str) -> Iterator[None]:
     except Paused:
         raise
     except Exception as error:
-        cause = error
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause = TunelineError(
-                f"{error.filename or run.path}: {error.strerror}.",
-                "Free some space, and run the same command to continue.",
-                id="no-space-left",
-            )
+        cause = _explained(error, run)
         not_ours = isinstance(cause, TunelineError) and cause.id in ("resume-changed", "lease-lost")
         if run.exists() and not not_ours:
             with suppress(OSError):

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from tuneline.config.train import Train
+from tuneline.errors import TunelineError
 from tuneline.runs.hardware import Hardware
 
 
@@ -92,4 +93,13 @@ def out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def too_little_memory(on_cuda: bool) -> TunelineError:
+    return TunelineError(
+        f"Out of {'GPU ' * on_cuda}memory, and smaller packs cannot help.",
+        "Lower data.max_length, train an adapter with model.lora, or shard the model "
+        "over more devices with train.parallel: fsdp.",
+        id="cuda-oom" if on_cuda else "host-oom",
     )

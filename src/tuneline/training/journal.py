@@ -14,6 +14,7 @@ from tuneline.config.schema import Config
 from tuneline.runs import atomic, metrics
 from tuneline.runs.folder import RunFolder
 from tuneline.training import ranks, stopping
+from tuneline.training.choices import Choices
 from tuneline.training.engines.engine import Engine
 from tuneline.training.position import Position
 
@@ -35,11 +36,10 @@ class Journal:
     engine: Engine
     store: Store
     device: torch.device
+    chosen: Choices
     confirm: Callable[[], None]
     request: stopping.Request
     job_end: float | None
-    checkpoint_bytes: int
-    background: bool
     saved_step: int
     listeners: list[Callable[[dict[str, Any]], None]] = field(default_factory=list)
     saved_at: float = field(default_factory=time.monotonic)
@@ -63,7 +63,7 @@ class Journal:
         policy, stop = self.config.checkpoint, self.request.asked
         # Every job takes one step, however short its time limit.
         if self.job_end is not None and any(self.step_seconds):
-            save_seconds = self.store.last_seconds or self.checkpoint_bytes / SLOW_DISK
+            save_seconds = self.store.last_seconds or self.chosen.checkpoint_bytes / SLOW_DISK
             stop |= time.time() + lead_seconds(max(self.step_seconds), save_seconds) > self.job_end
         minutes = (time.monotonic() - self.saved_at) / 60
         save = policy.every_minutes is not None and minutes >= policy.every_minutes
@@ -82,7 +82,7 @@ class Journal:
             protect = list(at.ends.values())
             if at.best_step and self._keeps_best(at):
                 protect.append(at.best_step)
-            pieces, background = self.engine.pieces(optimizer), self.background and not wait
+            pieces, background = self.engine.pieces(optimizer), self.chosen.background and not wait
             self.store.save(at.step, pieces, asdict(at), background=background, protect=protect)
             self.saved_step, self.saved_at = at.step, time.monotonic()
         if wait:

@@ -34,6 +34,8 @@ class Loop:
     def run(self) -> None:
         """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
         at, journal = self.at, self.journal
+        if not self.finished():
+            self.tuner.apply()
         while True:
             if self.validation_due():
                 self.validate()

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
@@ -21,6 +23,7 @@ PARTS = {
     "batching": "padded batches",
     "prefix": "shared prefixes",
     "last_layer": "the last layer on trained tokens only",
+    "gelu": "GELU in one kernel",
 }
 
 
@@ -34,6 +37,11 @@ class Tuning:
 
 def balances_experts(model: PreTrainedModel) -> bool:
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def written_out_gelus(model: PreTrainedModel) -> list[nn.Module]:
+    """GPT-2 and its kin spell the function out in eight passes over their widest tensor."""
+    return [module for module in model.modules() if isinstance(module, NewGELUActivation)]
 
 
 def use_attention(model: PreTrainedModel, name: str) -> None:
@@ -65,6 +73,12 @@ class Objective(nn.Module):
             layer.forward = self._layer_forward(index)
         if feed_forward := layers.last_feed_forward(model):
             feed_forward.forward = self._on_needed_rows(feed_forward.forward)
+        for activation in written_out_gelus(model):
+            activation.forward = self._fused_gelu(activation.forward)
+
+    def _fused_gelu(self, own: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        fused = partial(nn.functional.gelu, approximate="tanh")
+        return lambda hidden: (fused if "gelu" in self.tuning.parts else own)(hidden)
 
     def _layer_forward(self, index: int) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:

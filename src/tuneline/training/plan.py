@@ -78,9 +78,7 @@ def plan(
     compiles = train.compile
     if compiles == "auto":
         compiles = train.tuned and _repays_compiling(shape, train, hardware, steps * step_tokens)
-    # ZeRO-3 swaps weights in and out in hooks inside each layer, which a compiler cannot follow.
-    swapped = train.parallel == "zero3" and hardware.processes(train) > 1
-    return Plan(precision, tokens, checkpointing, compiles and not swapped)
+    return Plan(precision, tokens, checkpointing, compiles)
 
 
 def smaller(current: Plan, train: Train, longest: int) -> Plan | None:

@@ -13,7 +13,13 @@ from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
 from tuneline.training import layers
 from tuneline.training.loss import Squash
-from tuneline.training.objective import PARTS, Objective, Tuning, balances_experts
+from tuneline.training.objective import (
+    PARTS,
+    Objective,
+    Tuning,
+    balances_experts,
+    written_out_gelus,
+)
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +135,8 @@ def choose(
         return not objection
 
     keep("head")
+    if written_out_gelus(model):
+        keep("gelu")
     if _rope_depends_on_length(model, longest):
         log.info("Not using %s: this model's positions depend on length.", PARTS["packing"])
         return kept

@@ -41,7 +41,7 @@ def _stage(name: str, first: int, steps: int, data: Prepared, base: Base) -> dic
     facts = {
         "fingerprint": fingerprint(data),
         "counts": data.counts,
-        "chat": data.chat,
+        "chat": getattr(data, "chat", None),
         "samples": samples,
     }
     return {"name": name, "first_step": first, "last_step": first + steps - 1, **facts}
@@ -81,6 +81,13 @@ def with_ends(record: dict[str, Any], ends: Mapping[str, int]) -> dict[str, Any]
         stages.append({**stage, "first_step": total + 1, "last_step": last})
         total = last
     return {**record, "stages": stages, "total_steps": total}
+
+
+def keep_ends(run: RunFolder, ends: Mapping[str, int]) -> int:
+    """Record where stages have ended, and return the run's total steps."""
+    record = with_ends(run.record() or {}, ends)
+    run.write_record(record)
+    return record["total_steps"]
 
 
 def _asked(stage: Stage) -> dict[str, Any]:

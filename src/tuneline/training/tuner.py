@@ -9,7 +9,7 @@ import torch
 from tuneline.config.schema import Stage
 from tuneline.errors import TunelineError
 from tuneline.runs.folder import RunFolder
-from tuneline.training import compiling, ranks, record
+from tuneline.training import compiling, devices, ranks, record
 from tuneline.training.engines.engine import Engine, Setup
 from tuneline.training.plan import Plan, smaller
 
@@ -45,12 +45,7 @@ class Tuner:
         """With several ranks, one's retry would hang the rest: the launcher starts all again."""
         plan = smaller(self.plan, self.stage.train, self.longest)
         if plan is None:
-            raise TunelineError(
-                f"Out of memory on {self.device.type}, even with one example at a time.",
-                "Lower data.max_length, train an adapter with model.lora, or shard the model "
-                "over more devices with train.parallel: fsdp.",
-                id="cuda-oom" if self.device.type == "cuda" else "host-oom",
-            )
+            raise devices.too_little_memory(self.device.type == "cuda")
         self.plan = plan
         record.keep_plan(self.run, self.stage, plan)
         how = " and activation checkpointing" if plan.checkpointing else ""

@@ -1,0 +1,90 @@
+"""Settle what `auto` means for this run. A resumed run keeps what was settled before."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from tuneline.config.schema import Config, Stage
+from tuneline.data.order import Order
+from tuneline.data.prepare import Prepared
+from tuneline.models.base import Base
+from tuneline.models.load import empty_model, probe_model
+from tuneline.runs.hardware import Hardware
+from tuneline.training import memory, probe, record
+from tuneline.training.loss import Squash
+from tuneline.training.objective import Tuning
+from tuneline.training.plan import Plan, plan
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Choices:
+    recorded: dict[str, Any]  # As in run.json.
+    plans: dict[str, Plan]
+    checkpoint_bytes: int
+    background: bool  # Whether checkpoints are written while training goes on.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.recorded["precision"]]
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(tuple(self.recorded["parts"]), Squash(**self.recorded["squash"]))
+
+
+def longest(data: Prepared) -> int:
+    parts = (data.train, data.validation)
+    return max(int(examples.lengths.max()) for examples in parts if examples is not None)
+
+
+def _for_the_run(
+    config: Config, base: Base, hardware: Hardware, length: int, kept: Mapping[str, Any]
+) -> dict[str, Any]:
+    """On another kind of device, only the precision is kept."""
+    where = {"device": hardware.device, "tuned": config.train.tuned}
+    if where.items() <= kept.items():
+        return dict(kept)
+    tuning, precision = Tuning(), kept.get("precision") or hardware.precision(config.train)
+    if config.train.tuned:
+        device = torch.device(hardware.device)
+        tuning = probe.choose(probe_model(config, base), length, device, DTYPES[precision])
+    return {**where, "precision": precision, **asdict(tuning), "stages": {}}
+
+
+def settle(
+    config: Config,
+    base: Base,
+    hardware: Hardware,
+    prepared: Mapping[str, Prepared],
+    orders: Mapping[str, Order],
+    kept: Mapping[str, Any],
+) -> Choices:
+    recorded = _for_the_run(config, base, hardware, max(map(longest, prepared.values())), kept)
+    shape, precision = memory.Shape.of(empty_model(config, base)), recorded["precision"]
+
+    def planned(stage: Stage) -> Plan:
+        data, train = prepared[stage.name], stage.train.model_copy(update={"precision": precision})
+        tokens = train.batch_tokens or int(train.batch_size * data.train.lengths.mean())
+        fresh = plan(shape, train, hardware, longest(data), tokens, orders[stage.name].total_steps)
+        chosen = record.kept_plan(recorded, stage, fresh)
+        # ZeRO-3 swaps weights in and out in hooks inside each layer, which no compiler follows.
+        swapped = train.parallel == "zero3" and hardware.processes(train) > 1
+        return replace(chosen, compile=chosen.compile and not swapped)
+
+    plans = {stage.name: planned(stage) for stage in config.stages_to_train()}
+    largest = max(plans.values(), key=lambda each: each.micro_tokens)
+    peak = memory.estimate(
+        shape,
+        config.train,
+        hardware,
+        precision=precision,
+        micro_tokens=largest.micro_tokens,
+        checkpointing=largest.checkpointing,
+    )
+    return Choices(
+        recorded, plans, peak.checkpoint, memory.saves_in_background(config, peak, hardware)
+    )
