@@ -73,7 +73,7 @@ class Repo:
 
 @dataclass
 class Fault:
-    """`action`: a status, "drop" (no answer), "lose" (done, but no answer), or an Event to await."""
+    """`action`: a status, "drop" (no answer), "lose" (done, no answer), or an Event to await."""
 
     fragment: str
     action: object

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import secrets
 import sqlite3
 import subprocess
@@ -76,7 +77,7 @@ def test_lineage_follows_registered_bases_in_any_order(url):
 def test_writers_that_meet_an_empty_database_at_once_make_one_row(url):
     code = (
         "from tuneline.registry import database, entries; import alembic.command, sys\n"
-        "entry = entries.Entry('k', 'n', 'r', None, 'l', None, None, 't', 'c', [], {}, None, None)\n"
+        "entry = entries.Entry(*'knr', None, 'l', None, None, 't', 'c', [], {}, None, None)\n"
         "print(flush=True); sys.stdin.read(); entries.register(database.parse(None), entry, [])"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -24,7 +24,7 @@ RESULTS = "results.json"
 
 @dataclass(frozen=True)
 class Subject:
-    """What is evaluated. For an adapter, `folder` holds it and the tokenizer, and `base` the rest."""
+    """What is evaluated. An adapter and its tokenizer are in `folder`, and the rest in `base`."""
 
     folder: Path
     base: Path | None = None

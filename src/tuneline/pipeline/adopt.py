@@ -25,7 +25,11 @@ log = logging.getLogger(__name__)
 BESIDE = "tuneline-runs"
 # A trainer's folder also holds logs, results and configs with tokens, so the upload is a list.
 MODEL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", "*.index.json"),
+    *(
+        "config.json",
+        "generation_config.json",
+        "adapter_config.json",
+    ),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "*.spm", "*.jinja", "chat_template.json", "*processor_config.json"),
     *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "LICENSE*"),
@@ -212,8 +216,9 @@ def base_folder(run: RunFolder) -> Path | None:
 
 
 def _copy_model_files(source: Path, folder: Path) -> None:
+    """The first source to have a file provides it."""
     for name in files.small_files(files.names_in(source)):
-        if any(map(Path(name).match, MODEL_FILES)) and not name.endswith(".index.json"):
+        if any(map(Path(name).match, MODEL_FILES)) and not (folder / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, folder / name)
 
@@ -229,9 +234,10 @@ def export_adopted(run: RunFolder) -> None:
     atomic.discard(run.model)
     with atomic.new_folder(run.model) as folder:
         if sharded:
-            from tuneline.pipeline.export import consolidate
+            from tuneline.pipeline.consolidate import consolidate
 
-            consolidate(weights, folder)
+            named = (run.receipt("adopt") or {})["base"] if base else None
+            consolidate(weights / f"global_step{step}", folder, base=named)
         else:
             names = files.names_in(weights)
             indexes = [name for name in files.small_files(names) if name.endswith(".index.json")]
@@ -239,7 +245,7 @@ def export_adopted(run: RunFolder) -> None:
                 (folder / name).symlink_to(
                     os.path.relpath((weights / name).resolve(), run.model.resolve())
                 )
-        for place in dict.fromkeys([source / f"checkpoint-{step}", source, weights]):
+        for place in (weights, source, source / f"checkpoint-{step}"):
             _copy_model_files(place, folder)
         if base and not any((folder / name).exists() for name in _TOKENIZER):
             _lend_tokenizer(base, folder)
@@ -258,6 +264,6 @@ def export_adopted(run: RunFolder) -> None:
 def _lend_tokenizer(base: Path, folder: Path) -> None:
     """Trainer saves no tokenizer unless it was handed one."""
     for name in files.small_files(files.names_in(base)):
-        of_model = name.endswith(("config.json", ".index.json", ".py")) and name not in _TOKENIZER
+        of_model = name.endswith(("config.json", ".py")) and name not in _TOKENIZER
         if not of_model and "/" not in name and any(map(Path(name).match, MODEL_FILES)):
             shutil.copyfile(base / name, folder / name)

@@ -36,9 +36,8 @@ def shared_ids(releases: Sequence[Release]) -> dict[RunFolder, ConfigError]:
     clashes = {}
     for rivals in by_repo.values():
         unpublished = [r for r in rivals if r.published.get("repo") != r.repo]
-        # A repo that one of them has filled is protected on the Hub, where a flag can lift it.
-        for release in unpublished if len(unpublished) > 1 else ():
-            names = " and ".join(rival.run.name for rival in unpublished)
+        for release in unpublished if len(rivals) > 1 else ():
+            names = " and ".join(rival.run.name for rival in rivals)
             clashes[release.run] = ConfigError(
                 f"publish.repo: {names} would share {release.repo}.",
                 "Give each its own id: tuneline publish RUN publish.repo=OWNER/NAME",

@@ -62,7 +62,7 @@ def fetch_for_evaluation(release: Release, offline: bool) -> str:
 
 def _trained_as_chat(release: Release) -> bool:
     stages = (release.run.record() or {}).get("stages") or [{}]
-    return bool(stages[-1].get("chat", True))
+    return stages[-1].get("chat") is not False  # Other trainers do not say.
 
 
 def _template(release: Release, folder: Path) -> str | None:

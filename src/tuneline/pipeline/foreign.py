@@ -1,4 +1,4 @@
-"""Read the output folder of Trainer, TRL or LLaMA-Factory, without changing or running any of it."""
+"""Read the output of Trainer, TRL or LLaMA-Factory, without changing or running any of it."""
 
 import json
 import math
