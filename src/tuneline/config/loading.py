@@ -170,6 +170,10 @@ def read_config(path: str | os.PathLike[str], overrides: Overrides = ()) -> dict
     else:
         written = {key: value for key, value in read_yaml(source).items() if value is not None}
         raw = anchor({"name": source.stem, "output": "runs", **written}, source.parent)
+    return with_overrides(raw, overrides)
+
+
+def with_overrides(raw: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
     for key, value in pairs:
         raw = with_value(raw, key, anchor(value, Path.cwd(), key))
