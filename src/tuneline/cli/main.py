@@ -5,14 +5,15 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Group
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from tuneline.errors import Refused, TunelineError
 
-# A command's module is imported only when it is needed, and imports its work inside the function.
+# A command imports its work inside its function, so that help never waits for torch.
 COMMANDS = {
     "Prepare": {
         "init": "starting:init",
@@ -20,6 +21,7 @@ COMMANDS = {
         "check": "check:check",
         "preview": "preview:preview",
         "fetch": "check:fetch",
+        "completion": "main:completion",
     },
     "Train": {"run": "run:run", "generate": "generate:generate"},
     "On a cluster": {
@@ -46,18 +48,38 @@ COMMANDS = {
 }
 
 
-def build() -> App:
+def build(wanted: str = "") -> App:
+    """If `wanted` is a command, the others are left out, and their modules are not imported."""
     app = App(
         name="tuneline",
         help="Take a fine-tune from one YAML file to a published, scored model.",
+        help_epilogue="`tuneline COMMAND --help` gives a command's options and an example.",
         version=lambda: version("tuneline"),
         result_action="return_value",
+        default_parameter=Parameter(negative=()),
+        group_commands=Group("Help", sort_key=len(COMMANDS)),
     )
+    only = any(wanted in commands for commands in COMMANDS.values())
     for position, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=position)
-        for name, target in commands.items():
-            app.command(f"tuneline.cli.{target}", name=name, group=group)
+        for order, (name, target) in enumerate(commands.items()):
+            if name == wanted or not only:
+                module, _, attribute = target.partition(":")
+                command = getattr(import_module(f"tuneline.cli.{module}"), attribute)
+                if not isinstance(command, App):
+                    function, command = command, App(result_action="return_value")
+                    command.default(function)
+                command.group, command.sort_key = group, order
+                app.command(command, name=name)
     return app
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print the script that completes commands and options in a shell.
+
+    Example: `tuneline completion bash > ~/.local/share/bash-completion/completions/tuneline`
+    """
+    print(build().generate_completion(shell=shell))
 
 
 class _Stderr(logging.Handler):
@@ -85,7 +107,7 @@ def execute(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code. A command returns its code, or None for 0."""
     _log_to_stderr()
     try:
-        return int(build()(arguments, exit_on_error=False) or 0)
+        return int(build(*arguments[:1])(arguments, exit_on_error=False) or 0)
     except CycloptsError:
         return Refused.exit_code
     except TunelineError as error:

@@ -97,9 +97,13 @@ class Loop:
 
     def validation_due(self) -> bool:
         step, total = self.at.stage_step, self.order.total_steps
-        # With `steps` on a small data set, an epoch can be a single step.
-        every = self.stage.train.validate_every or max(self.order.steps_per_epoch, total // 20, 1)
-        due = step % every == 0 or step == total
+        if step in (0, total):
+            due = True
+        elif every := self.stage.train.validate_every:
+            due = step % every == 0
+        else:
+            # With `steps` on a small data set, an epoch can be a single step.
+            due = self.order.ends_epoch(step) and 20 * (step - (self.at.validated or 0)) >= total
         return self.data.validation is not None and due and self.at.validated != step
 
     def validate(self) -> None:

@@ -41,7 +41,7 @@ def _stage(name: str, first: int, steps: int, data: Prepared, base: Base) -> dic
     facts = {
         "fingerprint": fingerprint(data),
         "counts": data.counts,
-        "chat": getattr(data, "chat", None),
+        "chat": data.chat,
         "samples": samples,
     }
     return {"name": name, "first_step": first, "last_step": first + steps - 1, **facts}
