@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tuneline.data.cache import Table
     from tuneline.data.fim import Infiller
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.signedinteger[Any]]
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Examples:
     def column(self, name: str) -> Ints:
         """One field of the tables' index, for every example."""
         pieces = [part.table.index[name][part.positions] for part in self.parts]
-        return np.concatenate([np.zeros(0, np.int64), *pieces])
+        return np.concatenate([np.zeros(0, np.int32), *pieces])
 
     def _locate(self, index: int) -> tuple[Part, int]:
         if not 0 <= index < len(self):

@@ -1,0 +1,105 @@
+"""The `preview` command."""
+
+from __future__ import annotations
+
+import json as json_format
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from tuneline.errors import DataError, Refused
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from tuneline.pipeline.preview import Shown
+
+Flag = Annotated[bool, Parameter(negative=())]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _visible(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _print(shown: Shown, console: Console, coloured: bool) -> None:
+    from rich.text import Text
+
+    example = shown.example
+    if example.target_ids is None:
+        sizes = f"{len(example.input_ids):,} tokens, {example.trained.sum():,} trained"
+    else:
+        sizes = f"{len(example.input_ids):,} input tokens, {len(example.target_ids):,} trained"
+    text = Text.assemble((f"{_visible(example.source)}: {sizes}\n", "bold"))
+    for span, trained in shown.spans():
+        if trained and example.target_ids is not None:
+            text.append("\n")
+        if not trained:
+            text.append(_visible(span), "dim")
+        elif coloured:
+            text.append(_visible(span).replace("\n", "↵\n"), "black on green")
+        else:
+            text.append(f"⟦{_visible(span)}⟧")
+    console.print(text, end="\n\n", soft_wrap=True)
+
+
+def preview(
+    config: Path,
+    *overrides: str,
+    rows: str = "3",
+    stage: str | None = None,
+    validation: Flag = False,
+    json: Flag = False,
+) -> None:
+    """Show examples as the model sees them, with trained tokens highlighted.
+
+    Example: tuneline preview gsm8k.yaml --rows 5
+
+    Parameters
+    ----------
+    config
+        A YAML config or a run folder.
+    overrides
+        Settings as KEY=VALUE.
+    rows
+        How many examples to show from each stage, or "all".
+    stage
+        Show only this stage.
+    validation
+        Show validation examples instead of training examples.
+    json
+        Print a line of JSON per example.
+    """
+    if rows != "all" and not (rows.isascii() and rows.isdigit()):
+        raise Refused(f"--rows: {rows} is not a count.", "Give a whole number, or all.")
+    from rich.console import Console
+
+    from tuneline.config.loading import load_config
+
+    loaded = load_config(config, overrides)
+    from tuneline.pipeline.preview import preview as previews
+
+    console = Console(highlight=False)
+    coloured = console.color_system is not None and not console.no_color
+    findings = []
+    count = None if rows == "all" else int(rows)
+    for one in previews(loaded, count, stage=stage, validation=validation):
+        findings += one.prepared.findings
+        if not json:
+            title = f"Stage {one.name}. " if loaded.stages else ""
+            key = "on green" if coloured else "between ⟦ and ⟧"
+            print(f"{title}Trained tokens are {key}.\n", flush=True)
+        for shown in one.shown:
+            if json:
+                print(json_format.dumps(shown.to_json()))
+            else:
+                _print(shown, console, coloured)
+    # A missing stop token is what the examples above are there to show, so it refuses nothing.
+    faults = [f for f in findings if f.severity == "error" and f.id != "no-stop-token"]
+    for finding in findings:
+        if finding not in faults and finding.id != "sampled":
+            print(f"{finding.severity}: {_visible(str(finding))}", file=sys.stderr)
+    DataError.raise_for(faults)
