@@ -175,7 +175,7 @@ def _fit_tokenizer(
     if not model.from_scratch or "vocab_size" in model.overrides or not model.tokenizer:
         described = kind.from_dict(copy.deepcopy(settings)).get_text_config()
         rows = getattr(described, "vocab_size", None) or 0
-    if model.from_scratch or model.add_tokens or new_ids or not rows:
+    if model.from_scratch or model.add_tokens or new_ids or not (rows and model.base):
         key = kind.attribute_map.get("vocab_size", "vocab_size")
         text[key] = max(rows, max(tokenizer.get_vocab().values()) + 1)
     if model.from_scratch:

@@ -62,8 +62,9 @@ def _encode(request: Request, subject: Subject, tokenizer: Any, seq2seq: bool) -
         if request.system:
             messages = [{"role": "system", "content": request.system}, *messages]
         return encode_chat(tokenizer, messages, subject.data, tools=tools)
+    prompt, system = request.prompt or "", request.system
     return encode_prompt(
-        tokenizer, request.prompt or "", subject.data, seq2seq=seq2seq, system=request.system
+        tokenizer, prompt, subject.data, seq2seq=seq2seq, system=system, chat=subject.chat
     )
 
 
@@ -118,8 +119,6 @@ def generate(
         tokenizer = load_tokenizer(subject.folder, trust_remote_code=trusted)
         seq2seq = getattr(model.config, "is_encoder_decoder", False)
         prompt = _encode(request, subject, tokenizer, seq2seq)
-        if not prompt:
-            raise Refused("The prompt is empty.", "Give --prompt some text.")
         if len(prompt) > (context := context_length(model.config) or len(prompt)):
             raise Refused(
                 f"The prompt has {len(prompt):,} tokens, and the model reads {context:,}.",

@@ -172,8 +172,14 @@ class OwnCode(MetaPathFinder, Loader):
         if package == self.package:
             auto_map["AutoConfig"] = f"{module}.{kind.__name__}"
         elif kind.model_type not in CONFIG_MAPPING:
-            sources[self.module] += f"\nfrom {kind.__module__} import {kind.__name__}\n"
-            auto_map["AutoConfig"] = f"{self.module}.{kind.__name__}"
+            # A subclass, because AutoConfig marks the class that it loads as custom code.
+            name = f"{self.class_name}AutoConfig"
+            sources[self.module] += (
+                f"\nfrom {kind.__module__} import {kind.__name__}\n\n\n"
+                f"class {name}({kind.__name__}):\n    pass\n\n\n"
+                f"{self.class_name}.config_class = {name}\n"
+            )
+            auto_map["AutoConfig"] = f"{self.module}.{name}"
         for name, source in sources.items():
             if needed := sorted(self._needed_by(name)):
                 source += "\n\nif False:  # transformers copies the files imported in this form.\n"

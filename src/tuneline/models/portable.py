@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from tuneline.errors import Refused
 from tuneline.runs import atomic
 
@@ -72,14 +74,22 @@ def _repair_config(config: Json) -> Iterator[str]:
         yield from _fill(config, _old_rope(config), "written beside rope_parameters")
     if config.get("dtype"):
         yield from _fill(config, {"torch_dtype": config["dtype"]}, "written beside dtype")
-    if config.get("scale_decoder_outputs") is False:
-        yield from _fill(config, {"tie_word_embeddings": False}, "follows scale_decoder_outputs")
     for key, value in config.items():
         if isinstance(value, list) and any(map(_is_tagged_float, value)):
             config[key] = [float(v["__float__"]) if _is_tagged_float(v) else v for v in value]
             yield f"{key} written as numbers"
         elif isinstance(value, dict) and key.endswith("_config"):
             yield from (f"{key}.{repair}" for repair in _repair_config(value))
+
+
+def _repair_t5(config: Json, folder: Path) -> Iterator[str]:
+    """Version 5 calls every T5 tied, and version 4 would then scale and replace its head."""
+    if config.get("scale_decoder_outputs") is not False:
+        return
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            if "lm_head.weight" in file.keys():
+                yield from _fill(config, {"tie_word_embeddings": False}, "follows the weights")
 
 
 def _is_tagged_float(value: Any) -> bool:
@@ -147,7 +157,7 @@ def make_portable(folder: Path, base_folder: Path | None = None) -> list[str]:
             repairs.extend(f"{name}: {change}" for change in changes)
 
     config = read_json(folder / "config.json")
-    save("config.json", config, list(_repair_config(config)))
+    save("config.json", config, [*_repair_config(config), *_repair_t5(config, folder)])
     if tokenizer := read_json(folder / "tokenizer_config.json"):
         changes = list(_repair_tokenizer(tokenizer, read_json(folder / "tokenizer.json")))
         save("tokenizer_config.json", tokenizer, [*changes, *_share_template(folder, tokenizer)])

@@ -19,6 +19,8 @@ def saved_tensors(model: Any) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     tied = {name for name, source in ties.items() if state.get(name) is state.get(source)}
+    if getattr(model.config, "scale_decoder_outputs", True) is False:
+        tied.discard("lm_head.weight")  # transformers 4 has an unscaled T5 only with its own head.
     left_out = tied | set(model._keys_to_ignore_on_save or ())
     return {name: tensor for name, tensor in state.items() if name not in left_out}
 

@@ -91,8 +91,8 @@ def tables(model: Any) -> tuple[Any, Any]:
     try:
         embedding = model.get_input_embeddings()
     except NotImplementedError:
-        fitting = (m for m in modules if isinstance(m, nn.Embedding) and m.num_embeddings == rows)
-        embedding = next(fitting, None)
+        embeddings = (m for m in modules if isinstance(m, nn.Embedding))
+        embedding = min(embeddings, key=lambda m: m.num_embeddings != rows, default=None)
     fitting_heads = (
         m for m in modules[::-1] if isinstance(m, nn.Linear) and m.out_features == rows
     )

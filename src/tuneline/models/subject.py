@@ -17,6 +17,7 @@ from tuneline.runs.folder import RunFolder
 class Subject:
     folder: Path
     config: Config | None = None  # Of the run that made it.
+    chat: bool | None = None  # Whether its last stage went through the chat template.
 
     @property
     def data(self) -> Data | None:
@@ -46,4 +47,7 @@ def find_subject(name: str, overrides: Sequence[str] = ()) -> Subject:
             "Name its repo on the Hub instead." if published else f"Run: tuneline run {path}",
             id="not-exported",
         )
-    return Subject(run.model, load_config(run.path, overrides))
+    config = load_config(run.path, overrides)
+    stages = (run.record() or {}).get("stages") or [{}]
+    told = any(override.startswith("data.chat=") for override in overrides)
+    return Subject(run.model, config, None if told else stages[-1].get("chat"))
