@@ -6,11 +6,17 @@ import zipfile
 
 import numpy
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from tests import tiny
+from tests.checkpoints.own_loop import load
+from tests.checkpoints.test_library import logits
+from tests.checkpoints.test_library_on_ranks import logits_now, zero
+from tests.ranks import on_ranks
 from tests.release.test_publish import everything
 from tuneline.errors import Refused
+from tuneline.hub.fetch import fetch
 from tuneline.pipeline.foreign import their_config
 from tuneline.pipeline.grid_map import read_map
 from tuneline.runs import metrics
@@ -190,10 +196,7 @@ def test_pickled_arguments_are_read_without_running_what_they_name(tmp_path):
 
 @pytest.mark.slow
 def test_a_real_trainers_last_checkpoint_is_published_and_loads(cli, hub, tiny_llama, tmp_path):
-    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
-
-    from tuneline.hub.fetch import fetch
 
     model, source = AutoModelForCausalLM.from_pretrained(tiny_llama), tmp_path / "out"
     settings = {"max_steps": 3, "save_steps": 2, "use_cpu": True, "hub_model_id": "lab/trainer"}
@@ -209,3 +212,22 @@ def test_a_real_trainers_last_checkpoint_is_published_and_loads(cli, hub, tiny_l
     assert all(torch.equal(published[name], value) for name, value in model.state_dict().items())
     assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
     assert "| lr_scheduler_type | linear |" in hub.repos["lab/trainer"].files["README.md"].decode()
+
+
+def train_under_zero3(base, folder):
+    loop = zero(load(base))
+    loop.train(2)
+    loop.model.save_checkpoint(folder)
+    return logits_now(loop)
+
+
+@pytest.mark.slow
+def test_zero3_shards_are_consolidated_for_the_upload_only(cli, hub, tiny_llama, tmp_path):
+    source = shutil.copytree(tiny_llama, tmp_path / "out")
+    expected, _ = on_ranks(2, train_under_zero3, tiny_llama, source / "checkpoint-2")
+    placeholders(source)
+    write_log(log_line(2, 2, loss=1.0))(source)
+    before = everything(source)
+    cli("publish", source, "publish.repo=lab/zero")
+    assert everything(source) == before
+    torch.testing.assert_close(logits(load(fetch("lab/zero").folder)), expected)

@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny
 from tuneline.config.loading import load_config
+from tuneline.errors import ConfigError
 from tuneline.preflight.evaluating import findings
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m['content'] }} / {% endfor %}"
@@ -113,7 +114,13 @@ def test_a_misspelt_task_is_found_before_training(write_config, tmp_path, monkey
     assert finding.message == "evaluate.tasks: there is no task colour."
 
 
-def tiny_task(folder):
+def test_a_secret_is_kept_out_of_the_stored_settings(write_config):
+    for settings in ({"model_args": {"token": "x"}}, {"command": ["run", "hf_" + "a" * 34]}):
+        with pytest.raises(ConfigError, match="holds a secret"):
+            load_config(write_config(evaluate=settings))
+
+
+def tiny_task(folder, metrics=("acc",)):
     folder.mkdir(parents=True)
     rows = [{"q": f"what colour is the {thing}?", "a": a} for thing, a in tiny.COLOURS.items()]
     task = {
@@ -124,7 +131,7 @@ def tiny_task(folder):
         "output_type": "loglikelihood",
         "doc_to_text": "{{q}}",
         "doc_to_target": "{{a}}",
-        "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}],
+        "metric_list": [{"metric": metric} for metric in metrics],
     }
     (folder / "colours.yaml").write_text(json.dumps(task))
     return rows
@@ -135,7 +142,7 @@ def test_real_lm_eval_scores_what_plain_transformers_computes(cli, hub, trained,
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    rows = tiny_task(tmp_path / "tasks, local")
+    rows = tiny_task(tmp_path / "tasks, local", ("perplexity", "acc"))
     (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
     settings = {"tasks": ["colours"], "include_path": str(tmp_path / "tasks, local")}
     settings |= {"chat_template": str(tmp_path / "other.jinja"), "environment": sys.prefix}

@@ -105,8 +105,9 @@ def test_cleaning_more_than_was_agreed_looks_at_the_hub_again(cli, hub, trained)
 )
 def test_a_missing_malformed_or_shared_id_is_refused(cli, hub, trained, tmp_path, override, words):
     trained("one"), trained("two")
+    before = everything(tmp_path / "runs")
     assert words in cli("publish", tmp_path / "runs", override, code=2).err
-    assert hub.requests == []
+    assert hub.requests == [] and everything(tmp_path / "runs") == before
 
 
 def test_a_hub_only_run_opens_no_database(cli, trained, scorer, tmp_path, monkeypatch):

@@ -5,13 +5,13 @@ from typing import Any
 
 from cyclopts import App
 
-from tuneline.cli.releasing import Flag, print_table
+from tuneline.cli.releasing import print_table
 
 app = App(name="registry", help="Read the registry of published models.")
 
 
 @app.command(name="list")
-def list_(*, registry: str | None = None, json: Flag = False) -> None:
+def list_(*, registry: str | None = None, json: bool = False) -> None:
     """List the registered models, oldest first.
 
     Example: `tuneline registry list`
@@ -35,7 +35,7 @@ def list_(*, registry: str | None = None, json: Flag = False) -> None:
 
 
 @app.command
-def show(model: str, /, *, registry: str | None = None, json: Flag = False) -> None:
+def show(model: str, /, *, registry: str | None = None, json: bool = False) -> None:
     """Show a model's lineage, data, settings, times and scores.
 
     Example: `tuneline registry show lab/gsm8k`

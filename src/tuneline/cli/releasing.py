@@ -13,8 +13,6 @@ from tuneline.errors import TunelineError
 if TYPE_CHECKING:
     from tuneline.pipeline.release import Event
 
-Flag = Annotated[bool, Parameter(negative=())]
-
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned and never wrapped, so that it also suits a pipe."""
@@ -56,8 +54,8 @@ def advance(
     path: Path = Path("."),
     /,
     *,
-    dry_run: Flag = False,
-    json: Flag = False,
+    dry_run: bool = False,
+    json: bool = False,
     step: Annotated[str | None, Parameter(show=False)] = None,
 ) -> int:
     """Move every trained run under a folder to its next step.
@@ -91,7 +89,7 @@ def adopt(
     config: Path | None = None,
     map: Path | None = None,
     output: Path | None = None,
-    clean: Flag = False,
+    clean: bool = False,
 ) -> int:
     """Make runs of the finished output of Trainer, TRL or LLaMA-Factory.
 
@@ -129,12 +127,12 @@ def publish(
     run: Path,
     /,
     *overrides: str,
-    overwrite: Flag = False,
-    here: Flag = False,
+    overwrite: bool = False,
+    here: bool = False,
     config: Path | None = None,
     map: Path | None = None,
     output: Path | None = None,
-    clean: Flag = False,
+    clean: bool = False,
 ) -> int:
     """Upload a finished model to the Hub, verify it, and register it if asked.
 
@@ -163,8 +161,8 @@ def publish(
     from tuneline.pipeline.adopt import Adoption
     from tuneline.pipeline.advance import UP_TO_REGISTER, by_hand
 
-    runs, refusals = targets.runs_named(run, Adoption(overrides, output, config, map, clean))
-    targets.ready_to_publish(runs, overwrite)
+    releases, refusals = targets.named(run, Adoption(overrides, output, config, map))
+    runs = targets.ready_to_publish(releases, overwrite, clean)
     return _report(by_hand(runs, UP_TO_REGISTER, here=here), refusals)
 
 
@@ -172,8 +170,8 @@ def evaluate(
     run: Path,
     /,
     *overrides: str,
-    again: Flag = False,
-    here: Flag = False,
+    again: bool = False,
+    here: bool = False,
     config: Path | None = None,
     map: Path | None = None,
     output: Path | None = None,
@@ -203,12 +201,12 @@ def evaluate(
     from tuneline.pipeline.adopt import Adoption
     from tuneline.pipeline.advance import WITHOUT_PUBLISHING, by_hand
 
-    runs, refusals = targets.runs_named(run, Adoption(overrides, output, config, map))
-    targets.ready_to_evaluate(runs, again)
+    releases, refusals = targets.named(run, Adoption(overrides, output, config, map))
+    runs = targets.ready_to_evaluate(releases, again)
     return _report(by_hand(runs, WITHOUT_PUBLISHING, here=here), refusals)
 
 
-def scores(path: Path = Path("."), /, *, json: Flag = False, csv: Flag = False) -> None:
+def scores(path: Path = Path("."), /, *, json: bool = False, csv: bool = False) -> None:
     """Print the score table, and write it to SCORES.md, SCORES.csv and SCORES.json.
 
     What people wrote around the table in SCORES.md stays.

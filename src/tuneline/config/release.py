@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tuneline.config.section import Section
+from tuneline.config.slurm import is_secret
 
 _PASSWORD = re.compile(r"://[^/@]*:.*@|password\s*=", re.IGNORECASE | re.DOTALL)
 
@@ -28,6 +29,16 @@ def _listed(value: Any) -> Any:
 
 def _once_each(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
+
+
+def _without_secrets(values: Any) -> Any:
+    named = isinstance(values, dict) and {"token", "api_key"} & values.keys()
+    if named or is_secret("", str(values)):
+        raise ValueError(
+            "this holds a secret, and the config is stored in the run folder.\n"
+            "Export it in your shell instead: the evaluation inherits it."
+        )
+    return values
 
 
 class Publish(Section):
@@ -74,11 +85,15 @@ class Evaluate(Section):
     """Prompts per batch. `auto`: the largest that fits a GPU, and 1 on a CPU."""
     tensor_parallel: int | None = Field(None, ge=1)
     """GPUs that share each layer, with vLLM. Default: the most that the model's heads allow."""
-    model_args: dict[str, str | int | float | bool] = {}
+    model_args: Annotated[
+        dict[str, str | int | float | bool], AfterValidator(_without_secrets)
+    ] = {}
     """More of lm-eval's `--model_args`, such as `{max_model_len: 4096}`."""
     environment: str | None = None
     """Another virtual or conda environment that has lm-eval: its folder, or its `python`."""
-    command: list[str] | None = Field(None, min_length=1)
+    command: Annotated[list[str], Field(min_length=1), AfterValidator(_without_secrets)] | None = (
+        None
+    )
     """Run this instead of lm-eval. It reads the folder `{model}` and writes `{results}`."""
     gpus: int | None = Field(None, ge=0)
     """GPUs to evaluate on. Default: all that are there, and for a job one, or `tensor_parallel`."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, get_token
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tuneline.errors import ConfigError, Refused, TunelineError
 from tuneline.hub import client

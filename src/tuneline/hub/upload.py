@@ -149,4 +149,5 @@ def update_card(repo: str, weights: Mapping[str, str], card: Card, seconds: floa
         return True
 
     with access.named_refusals(repo):
-        return client.within(seconds, partial(client.persist, update, passing=_may_pass))
+        briefly = partial(client.persist, update, attempts=3, passing=_may_pass)
+        return client.within(seconds, briefly)

@@ -200,14 +200,14 @@ def adopt(path: Path, how: Adoption) -> tuple[list[RunFolder], list[TunelineErro
 
 
 def base_folder(run: RunFolder) -> Path | None:
-    """Where the base's side files are. Only a base that no longer exists is done without."""
+    """Where the base's side files are. An upload does without them only if the base is gone."""
     from tuneline.hub.fetch import resolve_small
 
     base = (run.receipt("adopt") or {})["base"]
     try:
         return resolve_small(base, run.config().model.revision).folder if base else None
     except Refused as error:
-        if error.id != "model-unknown":
+        if error.id != "model-unknown" and run.config().publish.repo:
             raise
         log.warning(
             "%s Its side files, such as preprocessor_config.json, are left out.", error.message
@@ -258,7 +258,8 @@ def export_adopted(run: RunFolder) -> None:
         repairs = make_portable(folder, base)
     for repair in repairs:
         log.info("%s: %s", run.name, repair)
-    run.write_receipt("export", {"files": manifest.describe(run.model), "repairs": repairs})
+    listed = manifest.describe(run.model)
+    run.write_receipt("export", {"files": listed, "repairs": repairs, "base_read": bool(base)})
 
 
 def _lend_tokenizer(base: Path, folder: Path) -> None:

@@ -70,6 +70,8 @@ class _Pass:
                     self.profile(release.config.slurm)
                     chains.read_all(run)  # A damaged record must fail this run, not the query.
                     busy.append(release)
+                elif run.receipt("failure") and not (self.orders.dry_run or pending(release)):
+                    run.drop_receipt("failure")  # Of a step that is no longer asked for.
             except Exception as error:
                 yield failed(run, "reading the run", error)
         clashes = shared_ids(releases) if "publish" in self.orders.steps else {}
@@ -99,7 +101,9 @@ class _Pass:
 def runs_under(path: Path) -> list[RunFolder]:
     if not path.is_dir():
         raise Refused(f"{path}: no such folder.", "Name a run, or a folder of runs.", id="no-runs")
-    return list(find_runs(path))
+    if not (runs := list(find_runs(path))):
+        log.warning("%s holds no run. Other trainers' output needs `tuneline adopt` first.", path)
+    return runs
 
 
 def carry_out(runs: Sequence[RunFolder], orders: Orders, path: Path | None) -> Iterator[Event]:
@@ -130,7 +134,7 @@ def by_hand(runs: Sequence[RunFolder], steps: tuple[str, ...], *, here: bool) ->
 
 def _transfer_each(folder: Path) -> None:
     """A child for each run in turn, so that a login node's limits apply to one upload at a time."""
-    tried = set()
+    tried: set[RunFolder] = set()
     while True:
         # Looking again after letting go catches a run that was handed over just before.
         waiting = [run for run in find_runs(folder) if run.receipt(errands.DETACHED)]
@@ -158,10 +162,14 @@ def do_errand(path: Path, step: str) -> Iterator[Event]:
     if step == "export-only":
         try:
             export_here(run)
+        except lease.LeaseHeld:
+            raise  # Whoever holds the run exports it.
         except Exception as error:
             run.note_failure("export", error)
             yield failed(run, "export", error)
         return
+    if chains.this_job():
+        errands.cancel_strays(run)
     steps = STEPS if step in ("export", "publish") else WITHOUT_PUBLISHING
     # Whoever queued this may not have let go of the run yet.
     orders = Orders(site_of(None, assigned=step), steps, unattended=True, patience=120)

@@ -3,15 +3,17 @@
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneline.config.schema import Config
 from tuneline.config.slurm import Slurm
+from tuneline.errors import TunelineError
 from tuneline.pipeline.pending import Release
 from tuneline.pipeline.placement import TRANSFERS
 from tuneline.runs import lease
-from tuneline.slurm import caches, queueing, resources, script
+from tuneline.runs.folder import RunFolder
+from tuneline.slurm import caches, chains, queueing, resources, script
 from tuneline.slurm.profile import Profile
 
 DETACHED = "transfers"  # Names the detached process's lease, its log and its `--step`.
@@ -56,6 +58,13 @@ def queue(release: Release, profile: Profile, step: str) -> str:
         return queueing.queue_command(
             run, step, command(run.path, step), settings, profile, online=step in TRANSFERS
         )
+
+
+def cancel_strays(run: RunFolder) -> None:
+    """A killed pass's sbatch can finish after the next pass has looked for its held job."""
+    with suppress(TunelineError), lease.hold(chains.folder(run), "submit"):
+        for kind in chains.read_all(run).keys() - {chains.TRAIN}:
+            queueing.cancel_strays(chains.folder(run) / f"{kind}.sh", [run])
 
 
 def detach(path: Path) -> None:

@@ -85,7 +85,8 @@ def _scores(release: Release, subject: Subject, model: str, identity: object) ->
     """Each seed's results are kept as they come, so a killed evaluation continues."""
     run, settings = release.run, release.config.evaluate
     key = digest(identity, release.measurement("seeds", "base", "chat", "chat_template"))
-    for seed in settings.seeds or [None]:
+    seeds: list[int | None] = [*settings.seeds] or [None]
+    for seed in seeds:
         folder = run.eval / "-".join([model, key, *([] if seed is None else [f"seed{seed}"])])
         siblings = f"{glob.escape(str(run.path.parent))}/*/eval/{folder.name}"
         reusable = model == "base" and not run.receipt("afresh")

@@ -9,7 +9,8 @@ from huggingface_hub import constants
 
 from tuneline.errors import Refused
 from tuneline.hub import access, files
-from tuneline.hub.upload import Upload, send
+from tuneline.hub.upload import README, Upload, send
+from tuneline.pipeline.adopt import source_of
 from tuneline.pipeline.card import build_card
 from tuneline.pipeline.foreign import checkpoints_in
 from tuneline.pipeline.pending import Release
@@ -69,9 +70,8 @@ def publish(release: Release) -> str:
         # A restart that does start finds the run finished, so this must not hold the upload up.
         log.warning("%s: its pending restarts were not cancelled: %s", run.name, error.message)
     overwrite = settings.overwrite or (run.receipt("overwrite") or {}).get("repo") == repo
-    upload = Upload(
-        repo, run.model, release.export["files"], build_card(release), settings.private, overwrite
-    )
+    listed = {name: entry for name, entry in release.export["files"].items() if name != README}
+    upload = Upload(repo, run.model, listed, build_card(release), settings.private, overwrite)
     head = send(upload, settings.deadline_minutes * 60)
     url = f"{constants.ENDPOINT}/{repo}"
     facts = {"repo": repo, "commit": head.commit, "url": url, "private": head.private}
@@ -83,7 +83,7 @@ def publish(release: Release) -> str:
 def _source_parts(release: Release, agreed: set[str]) -> list[Path]:
     if "source checkpoints" not in agreed:
         return []
-    source = Path(os.path.normpath(release.run.path / release.adopted["source"]))
+    source = source_of(release.run)
     doomed = [*checkpoints_in(source), *source.glob("global_step[0-9]*")]
     if "source model" in agreed:
         return doomed + [source / name for name in files.weight_files(files.names_in(source))]
@@ -102,6 +102,6 @@ def clean(release: Release) -> str:
         atomic.discard(path)
     atomic.clear_leftovers(run.path)
     if "source checkpoints" in agreed:
-        atomic.clear_leftovers(run.path / release.adopted["source"])
+        atomic.clear_leftovers(source_of(run))
     release.note("clean")
     return f"deleted {', '.join(path.name for path in doomed)}" if doomed else ""

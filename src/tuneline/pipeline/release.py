@@ -58,9 +58,11 @@ def _export(release: Release, orders: Orders) -> str:
     run = release.run
     if orders.unattended and not orders.site.assigned:
         # In a child, because `advance` itself never imports torch.
+        lease.refuse_if_held(run.path)
         run.drop_receipt("failure")
         subprocess.run(errands.command(run.path, "export-only"), capture_output=True)
         if not run.receipt("export"):
+            lease.refuse_if_held(run.path)
             noted = run.receipt("failure") or {"message": "The export was killed.", "fix": ""}
             raise TunelineError(noted["message"], noted["fix"], id=noted.get("id", ""))
     else:

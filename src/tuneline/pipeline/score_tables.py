@@ -39,12 +39,12 @@ class Row:
         return over_seeds(self.scores) | {f"base: {label}": mean for label, mean in base.items()}
 
 
-def _state(release: Release) -> str:
+def _state(release: Release, scored: bool) -> str:
     run = release.run
     if failure := run.receipt("failure"):
         return f"{failure['step']} failed"
     reached = {
-        "evaluated": release.has("evaluate"),
+        "evaluated": release.has("evaluate") if release.config.evaluate.wanted else scored,
         "published": release.published,
         "exported": release.export,
         "trained": "train" in run.done(),
@@ -63,7 +63,7 @@ def _row(run: RunFolder, name: str) -> Row:
         # Scores outlive a change of tasks, but not the weights that earned them.
         earned = (run.receipt("evaluate") or {}).get("model") == release.model
         scores = scores_of(run) if earned else []
-        return Row(name, _state(release), release.config.swept, val_loss, scores)
+        return Row(name, _state(release, earned), release.config.swept, val_loss, scores)
     except (TunelineError, OSError, LookupError, TypeError) as error:
         log.warning("%s cannot be read: %s", run.path, error)
         return Row(name, "unreadable")

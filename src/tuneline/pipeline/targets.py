@@ -1,6 +1,7 @@
 """From what a person names to `publish` or `evaluate` to run folders with their settings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tuneline.config.loading import load_config
@@ -10,7 +11,7 @@ from tuneline.errors import ConfigError, Refused, TunelineError
 from tuneline.pipeline import foreign
 from tuneline.pipeline.adopt import Adoption, adopt, folder_for
 from tuneline.pipeline.advance import shared_ids
-from tuneline.pipeline.pending import Release
+from tuneline.pipeline.pending import Release, pending
 from tuneline.pipeline.release import LEASE, export_here
 from tuneline.runs import atomic, lease
 from tuneline.runs.folder import RunFolder, find_runs
@@ -38,21 +39,35 @@ def adopt_and_export(path: Path, how: Adoption) -> tuple[list[RunFolder], list[T
     return runs, refusals
 
 
-def _retune(run: RunFolder, wanted: Config) -> RunFolder:
-    if not run.exists():
-        raise Refused(
-            f"{run.path}: training has not started.", "Use `tuneline run` first.", id="not-trained"
-        )
+def _with_settings(run: RunFolder, wanted: Config) -> Release:
+    release = Release.of(run)
     later = {section: getattr(wanted, section) for section in LATER_SECTIONS}
-    run.freeze(run.config().model_copy(update=later))
-    return run
+    return replace(release, config=release.config.model_copy(update=later))
 
 
-def runs_named(path: Path, how: Adoption) -> tuple[list[RunFolder], list[TunelineError]]:
-    """A config's runs, the runs under a folder, or other trainers' output, adopted on the way."""
-    own = [run for run in find_runs(path) if not run.receipt("adopt")]
-    if path.is_dir() and not own and any(foreign.find_foreign(path)):
-        return adopt(path, how)
+def _of_config(path: Path, how: Adoption) -> tuple[list[Release], list[TunelineError]]:
+    releases: list[Release] = []
+    refusals: list[TunelineError] = []
+    for config in cells(load_config(path, how.overrides)):
+        run = RunFolder(config.folder)
+        if run.exists():
+            releases.append(_with_settings(run, config))
+        else:
+            fix = "Use `tuneline run` or `submit` first."
+            refusals.append(Refused(f"{run.path}: training has not begun.", fix, id="not-trained"))
+    return releases, refusals
+
+
+def named(path: Path, how: Adoption) -> tuple[list[Release], list[TunelineError]]:
+    """A config's runs, the runs under a folder, or other trainers' output, adopted on the way.
+
+    New settings are not stored yet, so that a refused command changes nothing.
+    """
+    runs = list(find_runs(path))
+    own = [run for run in runs if not run.receipt("adopt")]
+    if path.is_dir() and not own and (not runs or any(foreign.find_foreign(path))):
+        runs, refusals = adopt(path, how)
+        return [Release.of(run) for run in runs], refusals
     for override in how.overrides:
         if not override.startswith(LATER_SECTIONS):
             raise ConfigError(
@@ -62,23 +77,14 @@ def runs_named(path: Path, how: Adoption) -> tuple[list[RunFolder], list[Tunelin
     if how.map or how.config or how.output:
         raise ConfigError(f"{path}: --map, --config and --output are for other trainers' output.")
     if not path.is_dir():
-        configs = cells(load_config(path, how.overrides))
-        return [_retune(RunFolder(config.folder), config) for config in configs], []
-    if not (runs := list(find_runs(path))):
-        return adopt(path, how)  # It says what a folder must hold.
-    for run in runs:
-        _retune(run, load_config(run.path, how.overrides))
-        if how.clean and (facts := run.receipt("adopt")):
-            run.write_receipt("adopt", facts | {"clean": True})
-    return runs, []
+        return _of_config(path, how)
+    return [_with_settings(run, load_config(run.path, how.overrides)) for run in runs], []
 
 
-def ready_to_publish(runs: Sequence[RunFolder], overwrite: bool) -> None:
-    """Refuse what is plainly wrong before any run is touched."""
+def ready_to_publish(releases: Sequence[Release], overwrite: bool, clean: bool) -> list[RunFolder]:
     from tuneline.hub.access import check_id
     from tuneline.pipeline.publish import prove_trained
 
-    releases = [Release.of(run) for run in runs]
     for release in releases:
         if release.repo:
             check_id(release.repo)
@@ -90,31 +96,41 @@ def ready_to_publish(runs: Sequence[RunFolder], overwrite: bool) -> None:
             )
     for clash in shared_ids(releases).values():
         raise clash
-    if len(runs) == 1:
-        prove_trained(runs[0])
-    for release in releases if overwrite else ():
-        # Kept in the folder until the upload is done, which may be in a job, days from now.
-        release.run.write_receipt("overwrite", {"repo": release.repo})
+    if len(releases) == 1:
+        prove_trained(releases[0].run)
+    # Consent is kept in the folder, as the upload may be in a job, days from now.
+    for release in releases:
+        release.run.freeze(release.config)
+        if overwrite and "publish" in pending(release):
+            release.run.write_receipt("overwrite", {"repo": release.repo})
+        if release.adopted.get("base") and not (release.export.get("base_read") or release.commit):
+            release.run.drop_receipt("export")  # The base's side files may be within reach now.
+        if clean and release.adopted:
+            release.run.write_receipt("adopt", release.adopted | {"clean": True})
+    return [release.run for release in releases]
 
 
-def ready_to_evaluate(runs: Sequence[RunFolder], afresh: bool) -> None:
+def ready_to_evaluate(releases: Sequence[Release], afresh: bool) -> list[RunFolder]:
     from tuneline.pipeline.publish import prove_trained
     from tuneline.preflight.evaluating import findings
 
-    configs = [run.config() for run in runs]
-    for config in configs:
-        if not config.evaluate.wanted:
+    for release in releases:
+        if not release.config.evaluate.wanted:
             raise ConfigError(
-                f"{config.name}: nothing says what to evaluate.",
+                f"{release.run.name}: nothing says what to evaluate.",
                 "Add evaluate.tasks=gsm8k, or evaluate.command.",
             )
-    if len(runs) == 1:
-        prove_trained(runs[0])
-    for config in {config.evaluate.model_dump_json(): config for config in configs}.values():
-        Refused.raise_for(findings(config))
+    if len(releases) == 1:
+        prove_trained(releases[0].run)
+    for release in {r.config.evaluate.model_dump_json(): r for r in releases}.values():
+        Refused.raise_for(findings(release.config))
+    runs = [release.run for release in releases]
+    for release in releases:
+        release.run.freeze(release.config)
     for run in runs if afresh else ():
         with lease.hold(run.path, LEASE):
             run.write_receipt("afresh", {})
             for step in ("record", "evaluate", "fetch"):
                 run.drop_receipt(step)
             atomic.discard(run.eval)
+    return runs

@@ -69,9 +69,9 @@ def _registry(configured: str | None) -> Iterator[Finding]:
         with database.reading(database.parse(configured)):
             pass
     except TunelineError as error:
+        found = Finding(error.id, "error", f"publish.register: {error.message}", error.fix)
         # A compute node may well not reach a server that the login node does.
-        severity = "warning" if error.id == "registry-unreachable" else "error"
-        yield Finding(error.id, severity, f"publish.register: {error.message}", error.fix)
+        yield replace(found, severity="warning") if error.id == "registry-unreachable" else found
 
 
 def findings(config: Config) -> list[Finding]:
