@@ -38,7 +38,7 @@ def _slug(value: Any) -> str:
         text = value.rstrip("/").rpartition("/")[2]
         text = text.partition(".")[0] if DATA_FILE.fullmatch(text) else text
     else:
-        text = json.dumps(value).replace("-", "minus", value is not None and value < 0)
+        text = re.sub("^-", "minus", json.dumps(value)).replace("+", "")
     text = re.sub(r"[^A-Za-z0-9_.]+|\.\.+", "-", text)
     return re.sub(r"-+", "-", text).strip("-.") or "none"
 

@@ -1,7 +1,7 @@
 """The causes that `why` knows. A row is the matcher, the advice and the entry in the manual.
 
-`signs` and `hints` are regular expressions for one line of a log, in which every digit reads as 0.
-A line is only tried if it holds one of the words in `logs.KEYWORDS`.
+`signs` and `hints` are regular expressions for one line of a log, in which a number keeps only
+whether it is 0. A line is only tried if it holds one of the words in `logs.KEYWORDS`.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Cause:
     errors: tuple[str, ...] = ()  # tuneline's own error ids that mean this.
 
 
-_CHECKPOINT = r"(checkpoint[-_]|global_step|step[-_])0+"
+_CHECKPOINT = r"(checkpoint[-_]|global_step|step[-_])\d+"
 
 _QUEUE = (
     Cause(
@@ -93,8 +93,8 @@ _QUEUE = (
         "The process was killed outside a job. Login nodes kill what runs long or grows large.",
         "Run it as a job (`tuneline submit`, or `tuneline shell` for a quick try). Send long "
         "uploads from a job or a data-transfer node, by a route that the site allows.",
-        (r"(^|0 +)CPU time limit exceeded",),
-        (r"(^|[\])]|: line 0+: +0+ +|\]\+ +|^zsh: )[Kk]illed( {2,}.*)?$",),
+        (r"(^|\d +)CPU time limit exceeded",),
+        (r"(^|[\])]|: line \d+: +\d+ +|\]\+ +|^zsh: )[Kk]illed( {2,}.*)?$",),
     ),
 )
 
@@ -105,13 +105,13 @@ _ENVIRONMENT = (
         "Source the set-up script, or activate the environment, in the shell that submits. For "
         "every job, put those lines under `setup` in the cluster's profile.",
         (
-            r"line 0+: [A-Z_0]+: (unbound variable|parameter (null or )?not set|.*\bsource\b)",
-            r"(^|: )(python[0.]*|conda|torchrun|accelerate|deepspeed|tuneline|llamafactory-cli): "
+            r"line \d+: [A-Z_\d]+: (unbound variable|parameter (null or )?not set|.*\bsource\b)",
+            r"(^|: )(python[\d.]*|conda|torchrun|accelerate|deepspeed|tuneline|llamafactory-cli): "
             r"(command )?not found",
-            r"execve\(\): (python[0.]*|torchrun|accelerate|deepspeed|tuneline): No such file",
+            r"execve\(\): (python[\d.]*|torchrun|accelerate|deepspeed|tuneline): No such file",
             r"bin/activate: No such file",
             r"CondaError: Run 'conda init'|CommandNotFoundError: Your shell",
-            r"python[0.]*: error while loading shared libraries: libpython",
+            r"python[\d.]*: error while loading shared libraries: libpython",
         ),
     ),
     Cause(
@@ -120,7 +120,7 @@ _ENVIRONMENT = (
         "For a Python package, activate the environment that has it, or install it there. For "
         "`module load`, find today's version with `module spider NAME` and update the profile.",
         (
-            r"(ModuleNotFound|Import)Error: No module named|python[0.]*: No module named",
+            r"(ModuleNotFound|Import)Error: No module named|python[\d.]*: No module named",
             r"Lmod has detected the following error|module\(s\) are unknown",
             r"ERROR:.*Unable to locate a modulefile|: module: command not found",
         ),
@@ -146,8 +146,8 @@ _ENVIRONMENT = (
             r"Error: .*(no CUDA-capable device is detected|with GPUs, no GPUs found)",
             r"Error: Attempting to deserialize object on a CUDA device but",
         ),
-        (r"Error: (CUDA error: invalid device ordinal|Your setup doesn't support bf00/gpu)",),
-        errors=("no-cuda", "device-unavailable"),
+        (r"Error: (CUDA error: invalid device ordinal|Your setup doesn't support bf\d+/gpu)",),
+        errors=("device-unavailable",),
     ),
     Cause(
         "bnb-optimizer-without-cuda",
@@ -155,10 +155,10 @@ _ENVIRONMENT = (
         "Use plain AdamW (train.optimizer=adamw; in Trainer, `optim: adamw_torch`), or run on a "
         "GPU with a CUDA build of bitsandbytes.",
         (
-            r"AttributeError: .*'(cget_managed_ptr|cadam00bit\w*|cprefetch)'",
-            r"Error: .*undefined symbol: (cget_managed_ptr|cadam00bit)",
+            r"AttributeError: .*'(cget_managed_ptr|cadam\d+bit\w*|cprefetch)'",
+            r"Error: .*undefined symbol: (cget_managed_ptr|cadam\d+bit)",
             r"Method '\w+' not available in CPU-only version of bitsandbytes",
-            r"NameError: name 'str0optimizer\w+' is not defined",
+            r"NameError: name 'str\doptimizer\w+' is not defined",
         ),
         errors=("optimizer-unavailable",),
     ),
@@ -188,6 +188,7 @@ _MEMORY_AND_DISK = (
             r"Error: .*CU(BLAS|DNN)_STATUS_ALLOC_FAILED|WARN Cuda failure .*'out of memory'",
             r"Error: No available memory for the cache blocks",
         ),
+        errors=("device-memory",),
     ),
     Cause(
         "host-oom",
@@ -195,15 +196,15 @@ _MEMORY_AND_DISK = (
         "Raise slurm.memory (`--mem`). Where memory comes with the GPUs, ask for more of those. "
         "checkpoint.background=false saves without a second copy of the state.",
         (
-            r"Detected 0+ oom[-_]kill events?|srun: error: .*Out Of Memory",
+            r"Detected \d+ oom[-_]kill events?|srun: error: .*Out Of Memory",
             r"error: .*([Ee]xceeded (job |step |virtual )?memory limit)",
             r"Error: .*DefaultCPUAllocator: (can't allocate|not enough) memory",
             r"(^|[ .])(_Array)?MemoryError\b(:|$)|Error: .*Cannot allocate memory",
             r"Out of memory: Kill(ed)? process",
         ),
         (
-            r"Signal 0 \(SIGKILL\) received by PID|DataLoader worker .* killed by signal: Killed",
-            r"srun: error: \S+: tasks? [0,-]+: Killed",
+            r"Signal \d \(SIGKILL\) received by PID|DataLoader worker .* killed by signal: Killed",
+            r"srun: error: \S+: tasks? [\d,-]+: Killed",
         ),
         states=("OUT_OF_MEMORY",),
         errors=("host-memory",),
@@ -213,7 +214,7 @@ _MEMORY_AND_DISK = (
         "A disk quota is used up, most often that of $HOME.",
         "Point HF_HOME, PIP_CACHE_DIR and the output at a workspace or scratch folder, and clear "
         "the old caches out of $HOME. A quota can also limit the number of files.",
-        (r"(: |\] |\()Disk quota exceeded",),
+        (r"(: |\] |\(|\")Disk quota exceeded",),
     ),
     Cause(
         "no-space-left",
@@ -221,7 +222,8 @@ _MEMORY_AND_DISK = (
         "Free some space or keep fewer checkpoints (checkpoint.keep), then continue from the last "
         "complete checkpoint. The one that was being written is not complete.",
         (r"(: |\] |\(|\")No space left on device|Error: Not enough disk space",),
-        (r"Error: .*(PytorchStreamWriter failed writing file|unexpected pos 0+ vs 0+)",),
+        (r"Error: .*(PytorchStreamWriter failed writing file|unexpected pos \d+ vs \d+)",),
+        errors=("disk-space",),
     ),
 )
 
@@ -263,7 +265,7 @@ _MODEL_FILES = (
         "bad ones. For a copied folder, copy it again and compare sizes.",
         (
             r"Error while deserializing header|Error: Consistency check failed: file should be",
-            r"Error: .*(PytorchStreamReader failed|unexpected EOF, expected 0+ more bytes)",
+            r"Error: .*(PytorchStreamReader failed|unexpected EOF, expected \d+ more bytes)",
             r"UnpicklingError: (invalid load key, 'v'|pickle data was truncated)",
             r"Error: You seem to have cloned a repository without having git-lfs",
         ),
@@ -289,7 +291,7 @@ _MODEL_FILES = (
         "`stage3_gather_16bit_weights_on_model_save: true` saves whole weights next time.",
         (
             r"size mismatch for .* copying a param with shape torch\.Size\(\[0\]\) from checkpoint",
-            r"MISMATCH .*ckpt: torch\.Size\(\[0\]\)|Error: 'weight' must be 0-D",
+            r"MISMATCH .*ckpt: torch\.Size\(\[0\]\)|Error: 'weight' must be \d-D",
             r"Error: Trying to set a tensor of shape torch\.Size\(\[0\]\)",
         ),
     ),
@@ -330,11 +332,12 @@ _TRAINING = (
         "added tokens; with tuneline, list them in model.add_tokens. In a model with learned "
         "positions, an example longer than the context fails in the same way.",
         (
-            r"IndexError: (index out of range in self|Target 0+ is out of bounds)",
+            r"IndexError: (index out of range in self|Target \d+ is out of bounds)",
             r"Assertion `(srcIndex < srcSelectDimSize|t >= 0 && t < n_classes)` failed",
             r"Assertion `ind >= ?0 && ind < ind_dim_size",
             r"Error: (?i:token id).* out of (bounds|range|vocabulary)",
         ),
+        errors=("token-out-of-range",),
     ),
     Cause(
         "nan-loss",
@@ -342,8 +345,8 @@ _TRAINING = (
         "Do not publish this model. Start again from before the first NaN, with a lower learning "
         "rate or a longer warm-up, and in bf16 or fp32 instead of fp16.",
         (
-            r"(?i:(^|[^a-z])loss['\"]?( ?[:=] ?| is | )(tensor\()?['\"]?-?(nan|inf)\b)",
-            r"loss['\"]: '?0(\.0)?'?, .*grad_norm['\"]: '?(nan|NaN|inf)",
+            r"(?i:(^|[^a-z])(?<!best.)(?<!best.val.)loss['\"]?( ?[:=] ?| is | )(tensor\()?['\"]?-?(nan|inf)\b)",
+            r"loss['\"]: '?0(\.0+)?'?, .*grad_norm['\"]: '?(nan|NaN|inf)",
             r"Exception: Current loss scale already at minimum|^Training diverged at step",
             r"Error: (Function '\w+' returned nan values|.*(?i:(nan|non-finite) loss))",
         ),
@@ -354,7 +357,7 @@ _TRAINING = (
         "The tensor-parallel size does not divide the model's attention heads.",
         "Use a size that divides the heads, and that divides or is a multiple of the key/value "
         "heads; 1 always does. `tuneline evaluate` picks the largest that fits.",
-        (r"heads \(0+\) must be divisible by (the )?(tensor.parallel|mp_size|tp|number of GPUs)",),
+        (r"heads \(\d+\) must be divisible by (the )?(tensor.parallel|mp_size|tp|number of GPUs)",),
     ),
 )
 

@@ -137,6 +137,8 @@ def of_run(run: RunFolder, standings: Mapping[str, Standing]) -> Verdict:
     own = of_failure(failure) if failure else Verdict()
     if failure and failure["id"] not in VAGUE:
         return own
+    if failure and (log := run.logs / f"{failure['step']}.log").is_file():
+        own = seen if own.cause not in CAUSES and (seen := logs.scan(log)).cause else own
     if owner := lease.holder(run.path):
         return Verdict(summary=f"Nothing is known to be wrong: it is running as {owner}.")
     unfinished = [found for kind, found in standings.items() if kind not in run.done()]

@@ -19,26 +19,26 @@ KEYWORDS = (
     *(b"out of memory", b"no s", b"not found", b"no module", b": line ", b"mismatch", b"gated"),
     *(b"nan", b" inf", b"=inf", b"'inf", b"driver", b"not available", b"are unknown", b"divisible"),
     *(b"slurm", b"srun", b"sbatch", b"resum", b"started on", b"runtime", b"status 0", b"diverged"),
-    *(b"_special_tokens", b"offlinemode"),
+    *(b"special_tokens", b"offlinemode"),
 )
-_DIGITS = str.maketrans("123456789", "0" * 9)
+_NUMBER = re.compile(r"[1-9]\d*")
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_RANK = r"^(\[\w+\]: ?|\(\w+ pid=0+\) |0+: )*"
-# Text that only mentions a failure: a sample, a line of source, or a failure that was handled.
-_HARMLESS = re.compile(
-    _RANK + r"(\s+(raise|except|assert|print|logger)\b|\s*(#|\+ )"
-    r"|\W*(?i:(sample|example|prompt|completion|question|answer|generat|user|assistant|output|input)"
-    r"[\w #\]]{0,24}['\"]?:))"
-    r"|\b(WARNING|\w+Warning|warning)\b|^\[?W0{3,4} "
-    r"|(?i:\bretrying\b|falling back|skipping (this |the )?(batch|step))"
+_RANK = r"^(\[\w+\]: ?|\(\w+ pid=\d+\) |\d+: )*"
+# Before a failure's words, these show that it is only mentioned: in source, a sample or a warning.
+_MENTION = re.compile(
+    _RANK + r"(\s+(raise|except|assert|print|logger)\b|\s*[#+] "
+    r"|\W*(?i:sample|example|prompt|completion|question|answer|generat|user|assistant|output|input)"
+    r"[\w #\]]{0,24}['\"]?:(?! +\d+(%\|| examples)))"
+    r"|\b(WARNING|\w+Warning|warning)\b|^\[?W\d+ "
 )
+_HANDLED = re.compile(r"(?i)\bretrying\b|falling back|skipping (this |the )?(batch|step)")
 _MARKS = {
     name: re.compile(pattern)
     for name, pattern in {
         "in-job": r"slurm_script|slurmstepd|^srun: |SLURM_JOB|[Jj]ob \S+ started on",
         "resuming": r"(?i:resum(e|ing)\b.* (from|at)\b)|_load_(from_checkpoint|optimizer)",
         "restart": r"(?i:^\W*resuming\b|job \S+ started on)",
-        "tokenizer": r"_special_tokens",
+        "tokenizer": r"special_tokens",
         "traceback": r"Traceback \(most recent call last\)",
         "error": _RANK + r"[\w.]*(Error|Exception): \S",
         "finished": r"['\"]train_runtime['\"]:|finished with exit status 0$",
@@ -96,13 +96,15 @@ def printable(text: str) -> str:
 def _read(shape: str) -> tuple[frozenset[str], str | None, bool]:
     """A line's marks, its cause, and whether that is sure. Most lines differ only in digits."""
     marks = frozenset(name for name, pattern in _MARKS.items() if pattern.search(shape))
-    cause, sure = next(
-        ((id, s) for id, s, pattern in _PATTERNS if pattern.search(shape)), (None, False)
-    )
-    # PyTorch reports an old driver as a warning, and then runs without the GPU.
-    if cause != "driver-too-old" and _HARMLESS.search(shape):
-        return marks - {"error"}, None, False
-    return marks, cause, sure
+    for cause, sure, pattern in _PATTERNS:
+        if match := pattern.search(shape):
+            mention = _MENTION.search(shape)
+            # PyTorch reports an old driver as a warning, and then runs without the GPU.
+            mentioned = mention and mention.start() <= match.start() and cause != "driver-too-old"
+            if mentioned or _HANDLED.search(shape):
+                return marks - {"error"}, None, False
+            return marks, cause, sure
+    return marks, None, False
 
 
 @dataclass
@@ -116,7 +118,7 @@ class _Reader:
         self.found = {key: lines for key, lines in self.found.items() if key[0] not in over}
 
     def take(self, line: str) -> None:
-        marks, cause, sure = _read(line.translate(_DIGITS))
+        marks, cause, sure = _read(_NUMBER.sub("1", line))
         passing = (id for id, _ in self.found if CAUSES[id].passing)
         if "restart" in marks and (over := list(passing)):
             self._forget(over)  # A later attempt in the same log.

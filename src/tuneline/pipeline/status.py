@@ -90,7 +90,9 @@ def _of_ended(standing: Standing) -> tuple[str, str]:
         return "paused", "no job is left; submit again"
     if any(last.state in cause.states for cause in CAUSES.values() if cause.passing):
         return "paused", f"{ended}; submit again"
-    return {"CANCELLED": "cancelled", queries.GONE: "paused"}.get(last.state, "failed"), ended
+    return {"CANCELLED": "cancelled", "COMPLETED": "paused", queries.GONE: "paused"}.get(
+        last.state, "failed"
+    ), ended
 
 
 def _state(

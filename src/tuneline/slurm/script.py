@@ -50,7 +50,10 @@ class Script:
     def __str__(self) -> str:
         profile, setup = self.request.profile, self.setup()
         if setup and self.if_setup_fails:
-            setup.insert(0, f"trap {shlex.quote(self.if_setup_fails)} ERR")
+            failed = (
+                f"trap {shlex.quote(self.if_setup_fails)} EXIT  # If set-up fails, stop the chain."
+            )
+            setup = [failed, "trap 'trap - EXIT; exit 75' TERM", *setup]
         header = [
             "#!/bin/bash" + " -l" * bool(profile.modules),  # A login shell defines `module`.
             *(f"# {line}" for line in self.about.splitlines()),
