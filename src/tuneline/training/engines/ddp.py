@@ -17,16 +17,15 @@ from tuneline.training.engines.local import Local
 
 
 class _Reach(torch.autograd.Function):
-    """A backward pass through this reaches the tensors, and adds nothing to their gradients."""
+    """A backward pass through this reaches the tensor, and adds nothing to its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        ctx.count = len(tensors)
-        return tensors[0].new_zeros(())
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
+    def backward(ctx: Any, _: Tensor) -> None:
+        return None
 
 
 class _Masters(nn.Module):
@@ -36,8 +35,8 @@ class _Masters(nn.Module):
         super().__init__()
         self.held = nn.ParameterList(masters)
 
-    def forward(self) -> Tensor:
-        return _Reach.apply(*self.held)
+    def forward(self) -> None:
+        """Calling DDP makes it sum the gradients of the next backward pass."""
 
 
 class Ddp(Local):
@@ -50,42 +49,39 @@ class Ddp(Local):
         for name in self.masters:
             parameter = self.objective.model.get_parameter(name)
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, name))
-        # Without find_unused_parameters DDP reorders its buckets after the first step. That changes
-        # the order of the sums, and a resumed run would not end on the same bytes.
         self._ddp = DistributedDataParallel(
-            _Masters(self.masters.values()),
-            init_sync=False,
-            find_unused_parameters=True,
-            gradient_as_bucket_view=True,
+            _Masters(self.masters.values()), init_sync=False, gradient_as_bucket_view=True
         )
-        with self._summing():
-            pass  # Makes the gradients views of the buckets, so that they never exist twice.
+        # DDP lays its buckets out anew after its first step, which changes the order of its sums.
+        # With two empty steps first, a resumed run sums as the uninterrupted one did. They also
+        # make the gradients views of the buckets, so that they never exist twice.
+        for _ in range(2):
+            with self._summing():
+                pass
 
     def _arrived(self, name: str, working: Tensor) -> None:
         self._used.add(name)
         if name in self._awaited:
             self._awaited.remove(name)
             if working is not self.masters[name]:
-                self._announce([name])
+                self._announce(self.masters[name])
 
     @torch.enable_grad()
-    def _announce(self, names: Iterable[str]) -> None:
-        """Tell DDP that these gradients are complete. It sends each bucket as it fills."""
-        masters = [self.masters[name] for name in names]
-        for master in masters:
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-        if masters:
-            _Reach.apply(*masters).backward()
+    def _announce(self, master: Tensor) -> None:
+        """Tell DDP that this gradient is complete. It sends each bucket as it fills."""
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        _Reach.apply(master).backward()
 
     @contextmanager
     def _summing(self) -> Iterator[None]:
         self._ddp()
         self._awaited = set(self.masters)
         yield
-        unreached, self._awaited = self._awaited, set()
-        used = set(self._used)
-        self._announce(unreached)
+        unreached, self._awaited, used = self._awaited, set(), set(self._used)
+        for name in reversed(self.masters):
+            if name in unreached:
+                self._announce(self.masters[name])
         self._used = used
 
     def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
