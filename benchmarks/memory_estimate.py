@@ -60,10 +60,8 @@ def main() -> int:
     for case in options.case or CASES:
         estimate, peak = compare(case, options.data, options.overrides)
         worst = max(worst, abs(estimate / peak - 1))
-        print(
-            f"| {case} | {estimate / 1e9:.2f} | {peak / 1e9:.2f} | {estimate / peak:.2f} |",
-            flush=True,
-        )
+        figures = (f"{figure:.2f}" for figure in (estimate / 1e9, peak / 1e9, estimate / peak))
+        print(f"| {case} | {' | '.join(figures)} |", flush=True)
     return int(worst > TOLERANCE)
 
 

@@ -179,6 +179,7 @@ def test_trl_arguments_under_their_old_names(imported, tmp_path):
         ("eval_steps", 100, {}),
         ("adam_beta2", 0.95, {"seed": 1}),
         ("lora_r", 8, {"use_peft": False}),
+        ("lora_r", 8, {"use_peft": "no"}),
         ("hub_model_id", "lab/model", {"push_to_hub": False}),
         ("two\nlines: x", 1, {"seed": 1}),
     ],

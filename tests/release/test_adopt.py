@@ -47,7 +47,7 @@ def factory(tmp_path, tiny_llama, hub):
             f"model_name_or_path: maker/small\ndataset: a, b\nlearning_rate: 1.0e-4\n{config}"
             "hf_hub_token: hf_theirSecret\n"
         )
-        steps = [log_line(500, loss=9.0), log_line(600, loss=9.0), log_line(600, loss=1.5)]
+        steps = [log_line(500, loss=9.0), log_line(600, loss=9.0), log_line(600, loss="1.5")]
         tiny.write_jsonl(folder / "trainer_log.jsonl", [*steps, log_line(1000, eval_loss=1.75)])
         return folder
 
@@ -115,6 +115,7 @@ def placeholders(folder):
         (write_log(log_line(9999, 10000, loss=1.0)), "step 9999 of 10000"),
         (write_log(log_line(1000, loss=float("nan"))), "not a finite"),
         (write_log(log_line(1000, loss=0.0, grad_norm=float("nan"))), "not a finite"),
+        (write_log(log_line(990, loss=1.0), log_line(1000, loss="nan")), "not a finite"),
         (write_log(), "nothing proves"),
         (lambda folder: (folder / "trainer_state.json").write_text('{"glo'), "nothing proves"),
         (lambda folder: (folder / "model.safetensors").unlink(), "no weights of the last step"),

@@ -2,17 +2,12 @@
 
 from json import dumps
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from tuneline.errors import Refused
 
-Flag = Annotated[bool, Parameter(negative=())]
-
 
 def check(
-    config: Path, /, *overrides: str, full: Flag = False, here: Flag = False, json: Flag = False
+    config: Path, /, *overrides: str, full: bool = False, here: bool = False, json: bool = False
 ) -> int:
     """Find the mistakes in a config and its data, and estimate memory, disk and time.
 
@@ -38,7 +33,7 @@ def check(
     return 0 if report.ok else Refused.exit_code
 
 
-def fetch(target: str, /, *overrides: str) -> None:
+def fetch(target: str, /, *overrides: str, refresh: bool = False) -> None:
     """Download and verify a config's models and data sets, for nodes with no network.
 
     Example: `tuneline fetch gsm8k.yaml`
@@ -49,7 +44,9 @@ def fetch(target: str, /, *overrides: str) -> None:
         A YAML config, a run folder, or a model's Hub id.
     overrides
         Keys to change, as KEY=VALUE.
+    refresh
+        Take the newest version of Hub data sets. A run begun on the older one will not continue.
     """
     from tuneline.pipeline.fetching import fetch_named
 
-    print(*fetch_named(target, overrides), sep="\n")
+    print(*fetch_named(target, overrides, refresh=refresh), sep="\n")

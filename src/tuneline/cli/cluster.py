@@ -1,19 +1,14 @@
 """`tuneline submit`, `cancel` and `shell`."""
 
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
-
-Flag = Annotated[bool, Parameter(negative="")]
 
 
 def submit(
     config: str | None = None,
     /,
     *overrides: str,
-    dry_run: Flag = False,
-    after: Annotated[list[str] | None, Parameter(negative="")] = None,
+    dry_run: bool = False,
+    after: list[str] | None = None,
     command: str | None = None,
 ) -> None:
     """Check, fetch, then queue a run or sweep on Slurm with its restart chain.
@@ -69,7 +64,7 @@ def cancel(run: Path, /) -> None:
     print(*cancel_run(run), sep="\n")
 
 
-def shell(config: str | None = None, /, *overrides: str, dry_run: Flag = False) -> None:
+def shell(config: str | None = None, /, *overrides: str, dry_run: bool = False) -> None:
     """Open a shell on a compute node, with the profile's options, modules and caches.
 
     Example: `tuneline shell slurm.gpus=2 slurm.time=30m`

@@ -27,7 +27,7 @@ def generate(
     max_new_tokens: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 256,
     temperature: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=100))] = 0,
     seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))] = 0,
-    trust_remote_code: Annotated[bool, Parameter(negative=())] = False,
+    trust_remote_code: bool = False,
 ) -> None:
     """Stream a model's answer to a prompt, a chat, or a prefix and suffix.
 

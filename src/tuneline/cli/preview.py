@@ -6,9 +6,7 @@ import json as json_format
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING
 
 from tuneline.errors import DataError, Refused
 
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
 
     from tuneline.pipeline.preview import Shown
 
-Flag = Annotated[bool, Parameter(negative=())]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -51,8 +48,8 @@ def preview(
     *overrides: str,
     rows: str = "3",
     stage: str | None = None,
-    validation: Flag = False,
-    json: Flag = False,
+    validation: bool = False,
+    json: bool = False,
 ) -> None:
     """Show examples as the model sees them, with trained tokens highlighted.
 

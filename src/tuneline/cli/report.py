@@ -10,7 +10,7 @@ def report(
     path: Path,
     /,
     *,
-    plots: Annotated[tuple[Literal["png", "svg"], ...], Parameter(negative=())] = (),
+    plots: tuple[Literal["png", "svg"], ...] = (),
     output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
 ) -> None:
     """Write one HTML page on a run or a sweep, which opens anywhere with no network.

@@ -7,10 +7,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tuneline.cli.cluster import Flag
 
-
-def status(path: Path = Path("."), /, *, json: Flag = False) -> None:
+def status(path: Path = Path("."), /, *, json: bool = False) -> None:
     """Show where runs stand: state, step, loss, time left, and why a job waits.
 
     Example: `tuneline status runs`
@@ -40,9 +38,7 @@ def status(path: Path = Path("."), /, *, json: Flag = False) -> None:
         print("\n" + loss_chart(runs[0], shutil.get_terminal_size().columns))
 
 
-def logs(
-    run: Path, /, *, follow: Annotated[bool, Parameter(alias="-f", negative="")] = False
-) -> None:
+def logs(run: Path, /, *, follow: Annotated[bool, Parameter(alias="-f")] = False) -> None:
     """Print the logs of a run's jobs, in order.
 
     Example: `tuneline logs runs/gsm8k -f`
@@ -61,7 +57,7 @@ def logs(
         sys.stdout.buffer.flush()
 
 
-def why(target: str, /, *, json: Flag = False) -> None:
+def why(target: str, /, *, json: bool = False) -> None:
     """Explain why a job failed or waits, with the evidence and the fix.
 
     Example: `tuneline why runs/gsm8k`

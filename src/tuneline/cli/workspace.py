@@ -5,8 +5,6 @@ from typing import Annotated
 
 from cyclopts import App, Parameter, validators
 
-from tuneline.cli.cluster import Flag
-
 app = App(
     name="workspace",
     help="Allocate, list, extend and release workspaces, through the site's ws_* tools.\n\n"
@@ -49,7 +47,7 @@ def allocate(
 
 
 @app.command(name="list")
-def list_(*, json: Flag = False) -> None:
+def list_(*, json: bool = False) -> None:
     """List your workspaces and the days that they have left.
 
     Example: `tuneline workspace list`
@@ -87,7 +85,7 @@ def extend(name: str, /, days: Days = 30, *, filesystem: str | None = None) -> N
 
 
 @app.command
-def release(name: str, /, *, yes: Flag = False, filesystem: str | None = None) -> None:
+def release(name: str, /, *, yes: bool = False, filesystem: str | None = None) -> None:
     """Give a workspace up, with everything in it.
 
     Example: `tuneline workspace release finetunes --yes`

@@ -26,7 +26,7 @@ Columns = Annotated[dict[str, str], AfterValidator(_known_parts)]
 class Source(Section):
     path: str = Field(min_length=1)
     """File, glob, folder or Hub data set."""
-    weight: float | None = Field(None, gt=0)
+    weight: float | None = Field(default=None, gt=0)
     """This source's share of a mix, relative to the others. With no weights, sources are joined."""
     subset: str | None = None
     """The subset (configuration) of a Hub data set."""
@@ -41,9 +41,9 @@ class Source(Section):
 
 
 class Fim(Section):
-    rate: float = Field(0.5, ge=0, le=1)
+    rate: float = Field(default=0.5, ge=0, le=1)
     """Share of examples turned into fill-in-the-middle."""
-    spm_rate: float = Field(0.5, ge=0, le=1)
+    spm_rate: float = Field(default=0.5, ge=0, le=1)
     """Share of those in suffix-prefix-middle order."""
 
 
@@ -66,7 +66,7 @@ class Data(Section):
     """Goes between a pair's halves when not chat. `{eos}` is the EOS token."""
     train_on: Literal["completion", "all", "last_turn"] = "completion"
     """Which tokens are targets."""
-    max_length: int | None = Field(None, ge=2)
+    max_length: int | None = Field(default=None, ge=2)
     """Longest example in tokens. Default: the model's context length."""
     overlong: Literal["drop", "truncate", "error"] | None = None
     """What to do with longer rows. Unset: drop them, but refuse past 10% of rows."""

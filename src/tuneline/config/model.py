@@ -9,11 +9,11 @@ from tuneline.config.section import Section
 
 
 class Lora(Section):
-    rank: int = Field(16, ge=1)
+    rank: int = Field(default=16, ge=1)
     """Rank of the adapter matrices."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(default=32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: str | list[str] = "all-linear"
     """Modules to adapt: the ends of their names, or `all-linear` for all but the head."""
@@ -32,7 +32,7 @@ class Model(Section):
     """Start from the base's weights, or from scratch."""
     overrides: dict[str, Any] = {}
     """Fields of the model's own config to change."""
-    class_: str | None = Field(None, alias="class")
+    class_: str | None = Field(default=None, alias="class")
     """Your own model class, as `my_model.py:MyModel`. It may import the files beside it."""
     weights: str | None = None
     """A state dict (.safetensors, .pt or .bin) or a folder of weights to start from."""

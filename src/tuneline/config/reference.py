@@ -74,7 +74,7 @@ def _kind(field: Schema) -> str:
     if field.get("type") == "array":
         return f"list of ({kind})" if "," in (kind := _kind(field["items"])) else f"list of {kind}"
     bounds = [f"{sign} {field[name]}" for name, sign in _BOUNDS.items() if name in field]
-    kind = field.get("type", "anything")
+    kind = str(field.get("type", "anything"))
     return " ".join([_TYPES.get(kind, kind), " and ".join(bounds)]).strip()
 
 

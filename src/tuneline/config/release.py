@@ -48,13 +48,13 @@ class Publish(Section):
     """Create the repo as private."""
     overwrite: bool = False
     """Replace the model in a repo that holds another one."""
-    register_: bool = Field(False, alias="register")
+    register_: bool = Field(default=False, alias="register")
     """Also write the model to the registry."""
     registry: Annotated[str, AfterValidator(without_password)] | None = None
     """Database URL with no password. Default: $TUNELINE_REGISTRY, else your own SQLite file."""
     clean: Literal["none", "checkpoints", "all"] = "checkpoints"
     """What to delete locally once the upload is verified."""
-    deadline_minutes: float = Field(360, gt=0, le=100_000)
+    deadline_minutes: float = Field(default=360, gt=0, le=100_000)
     """Give an upload up after this long. The next try skips the files that have arrived."""
 
 
@@ -63,9 +63,9 @@ class Evaluate(Section):
     """lm-eval tasks, groups or tags."""
     include_path: str | None = None
     """A folder of local task files."""
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     """Evaluate only this many rows of each task."""
-    fewshot: int | None = Field(None, ge=0)
+    fewshot: int | None = Field(default=None, ge=0)
     """Worked examples in each prompt. Default: the task's own number."""
     seeds: Annotated[
         list[Annotated[int, Field(ge=0, lt=2**32)]],
@@ -83,7 +83,7 @@ class Evaluate(Section):
     """The lm-eval back end."""
     batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """Prompts per batch. `auto`: the largest that fits a GPU, and 1 on a CPU."""
-    tensor_parallel: int | None = Field(None, ge=1)
+    tensor_parallel: int | None = Field(default=None, ge=1)
     """GPUs that share each layer, with vLLM. Default: the most that the model's heads allow."""
     model_args: Annotated[
         dict[str, str | int | float | bool], AfterValidator(_without_secrets)
@@ -95,7 +95,7 @@ class Evaluate(Section):
         None
     )
     """Run this instead of lm-eval. It reads the folder `{model}` and writes `{results}`."""
-    gpus: int | None = Field(None, ge=0)
+    gpus: int | None = Field(default=None, ge=0)
     """GPUs to evaluate on. Default: all that are there, and for a job one, or `tensor_parallel`."""
     time: str | None = None
     """Time limit of the evaluation job. Default: `slurm.time`."""

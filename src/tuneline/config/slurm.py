@@ -112,11 +112,11 @@ class Slurm(Section):
     """Default: the profile's."""
     qos: Line | None = None
     """The quality of service."""
-    nodes: int = Field(1, ge=1)
+    nodes: int = Field(default=1, ge=1)
     """Nodes per run."""
-    gpus: int = Field(1, ge=0)
+    gpus: int = Field(default=1, ge=0)
     """GPUs per node."""
-    cpus: int | None = Field(None, ge=1)
+    cpus: int | None = Field(default=None, ge=1)
     """Cores per node. Default: the profile's share for these GPUs."""
     memory: Size | None = None
     """Host memory per node, as `64G`. Default: the profile's share for these GPUs."""
@@ -124,11 +124,11 @@ class Slurm(Section):
     """Time limit of each job: one of Slurm's forms, or `90m`, `4h`, `2d`."""
     begin: Line | None = None
     """Start no sooner than this, as `22:00` or `now+2hours`."""
-    restarts: int = Field(3, ge=0, le=100)
+    restarts: int = Field(default=3, ge=0, le=100)
     """Spare jobs queued behind the first."""
-    save_seconds: int | None = Field(None, ge=1, le=65535)
+    save_seconds: int | None = Field(default=None, ge=1, le=65535)
     """How long before its limit a job is told to save. Default: a twelfth, from 10 s to 5 min."""
-    concurrency: int | None = Field(None, ge=1)
+    concurrency: int | None = Field(default=None, ge=1)
     """How many of a sweep's cells may run at once."""
     caches: str | None = None
     """A folder outside $HOME for the jobs' caches. Default: the profile's, else OUTPUT/.cache."""

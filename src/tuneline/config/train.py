@@ -11,7 +11,7 @@ Switch = Literal["auto"] | bool
 
 
 class Train(Section):
-    epochs: float = Field(1, gt=0)
+    epochs: float = Field(default=1, gt=0)
     """Passes over the data."""
     steps: Count | None = None
     """Optimizer steps. If set, it decides instead of `epochs`."""
@@ -23,15 +23,15 @@ class Train(Section):
     """Tokens per forward pass: a matter of memory and speed. `auto`: from free memory."""
     activation_checkpointing: Switch = "auto"
     """Recompute activations in the backward pass. `auto`: when memory needs it."""
-    learning_rate: float = Field(2e-5, ge=0)
+    learning_rate: float = Field(default=2e-5, ge=0)
     """The schedule's peak."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """The learning rate after warm-up. `wsd` holds it, then decays over the last fifth."""
-    warmup: float = Field(0.03, ge=0)
+    warmup: float = Field(default=0.03, ge=0)
     """Below 1 a fraction of the steps, else a number of steps."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay, on matrices only."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip the gradient to this norm. 0 turns clipping off."""
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
     """All but `adamw` come from bitsandbytes."""
@@ -49,7 +49,7 @@ class Train(Section):
     """How several processes share the model."""
     deterministic: bool = False
     """Deterministic CUDA kernels, at some cost in speed."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the data order, new weights and dropout."""
     validate_every: Count | None = None
     """Steps between validations. Unset: before the first step, after each epoch and at the end."""
@@ -67,7 +67,7 @@ class Train(Section):
 
 
 class Checkpoint(Section):
-    every_minutes: float | None = Field(15, gt=0)
+    every_minutes: float | None = Field(default=15, gt=0)
     """Save when this long has passed since the last save."""
     every_steps: Count | None = None
     """Also save after every so many steps."""

@@ -43,7 +43,10 @@ def _without_leading_space(node: Any) -> Any:
         # After a split on whitespace, the leading space is the only space that a word has.
         keep = any(step["type"] == "WhitespaceSplit" for step in node[key])
         return node if keep else node | {key: _without_leading_space(node[key])}
-    changes = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
+    changes: dict[str, dict[str, Any]] = {
+        "Metaspace": {"prepend_scheme": "never"},
+        "ByteLevel": {"add_prefix_space": False},
+    }
     return node | changes.get(node["type"], {})
 
 

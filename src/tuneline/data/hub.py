@@ -146,7 +146,7 @@ def files(
 
 def fetch_datasets(config: Config, *, refresh: bool = False) -> list[str]:
     """Download the config's Hub data sets for nodes without internet, and return their names."""
-    fetched = {}
+    fetched: dict[str, None] = {}
     for stage in config.stages_to_train():
         for role in ("train", "validation"):
             for source in filter(_is_remote, stage.data.sources(role)):

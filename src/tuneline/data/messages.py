@@ -16,6 +16,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
+_PLAIN = set(ROLES.values())
 PART_KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
@@ -113,6 +114,9 @@ def _is_parts(content: Any) -> bool:
 
 
 def _message(raw: Any) -> Message:
+    match raw:  # Nearly every message is this simple.
+        case {"role": str(speaker), "content": str(text)} if len(raw) == 2 and speaker in _PLAIN:
+            return Message(speaker, text)
     if not isinstance(raw, dict) or (speaker := _first(raw, "role", "from")) is None:
         has = f" (it has {quoted(raw)})" if isinstance(raw, dict) else ""
         raise RowFault(

@@ -1,7 +1,7 @@
 """Count what is wrong with rows, keep the first places, and word it as findings."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from tuneline.data.records import RowFault
@@ -101,7 +101,7 @@ def place(notes: Iterable[dict[str, Any]], names: Sequence[str]) -> list[Placed]
     def spell(file: int, line: int) -> str:
         return f"{names[file]}:{line}" if line else names[file]
 
-    return [Placed(**note | {"places": [spell(*at) for at in note["places"]]}) for note in notes]
+    return [replace(Placed(**note), places=[spell(*at) for at in note["places"]]) for note in notes]
 
 
 def combine(notes: Iterable[Placed]) -> list[Placed]:

@@ -66,8 +66,8 @@ def _batches(path: Path, kind: str) -> Iterator[pa.RecordBatch]:
             yield from file.iter_batches(256, use_threads=False)
         return
     with pa.OSFile(str(path)) as file:
-        if file.read_at(6, 0) == b"ARROW1":
-            file.seek(8)  # The file format is the stream format after a padded signature.
+        # The file format is the stream format after a padded signature.
+        file.seek(8 if file.read(6) == b"ARROW1" else 0)
         for batch in pa.ipc.open_stream(file):
             yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
 

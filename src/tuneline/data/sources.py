@@ -133,7 +133,8 @@ def list_source(source: Source, role: Role, encoding: str, *, hurry: bool = Fals
 
 def list_sources(data: Data, *, hurry: bool) -> tuple[list[Listing], list[Finding]]:
     """The sources that can be listed, and the findings on all of them."""
-    listings, findings = [], []
+    listings: list[Listing] = []
+    findings: list[Finding] = []
     roles: tuple[Role, Role] = ("train", "validation")
     for role in roles:
         for source in data.sources(role):

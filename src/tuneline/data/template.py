@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -55,6 +55,14 @@ class Ending:
 def shared(one: str, other: str) -> int:
     """The length of two texts' common beginning."""
     return len(os.path.commonprefix([one, other]))
+
+
+@lru_cache
+def _compiled(source: str) -> Any:
+    """The template in transformers' own sandbox, with its filters."""
+    template = _compile_jinja_template(source)
+    template.globals = dict(template.globals)  # Flattening its ChainMap at each rendering is slow.
+    return template
 
 
 def _spoken(messages: Sequence[Message], dialect: Dialect) -> list[Turn]:
@@ -116,7 +124,7 @@ class Template:
         """As `apply_chat_template`, less its copying of every message on every call."""
         listed = list(tools) or None
         try:
-            template = _compile_jinja_template(self._tokenizer.get_chat_template(None, listed))
+            template = _compiled(self._tokenizer.get_chat_template(None, listed))
             text = template.render(
                 self._variables, messages=turns, tools=listed, add_generation_prompt=prompt
             )

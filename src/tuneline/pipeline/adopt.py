@@ -1,6 +1,7 @@
 """Give another trainer's finished run a run folder, so that every later step works on it."""
 
 import logging
+import math
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -103,7 +104,7 @@ def _write(run: RunFolder, progress: foreign.Progress, facts: dict[str, Any]) ->
             "step": progress.step,
             "total_steps": progress.step,
             "loss": foreign.last_loss(progress),
-            "val_loss": validated[-1] if validated and abs(validated[-1]) < float("inf") else None,
+            "val_loss": validated[-1] if validated and math.isfinite(validated[-1]) else None,
         },
     )
     run.write_receipt("adopt", facts)

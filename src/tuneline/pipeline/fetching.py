@@ -21,7 +21,7 @@ def _models(config: Config) -> Iterator[tuple[str, str | None, bool]]:
         yield model.tokenizer, None, False
 
 
-def fetch_inputs(config: Config) -> list[str]:
+def fetch_inputs(config: Config, *, refresh: bool = False) -> list[str]:
     """Fetch every cell's models and Hub data sets, each once. Returns a line for each."""
     from tuneline.data.hub import fetch_datasets
     from tuneline.hub.fetch import fetch
@@ -33,11 +33,15 @@ def fetch_inputs(config: Config) -> list[str]:
         for name, revision, weights in dict.fromkeys(m for run in runs for m in _models(run))
     ]
     by_data = {run.model_dump_json(include={"data", "stages"}): run for run in runs}
-    lines += [f"{name}: in the cache" for run in by_data.values() for name in fetch_datasets(run)]
+    lines += [
+        f"{name}: in the cache"
+        for run in by_data.values()
+        for name in fetch_datasets(run, refresh=refresh)
+    ]
     return list(dict.fromkeys(lines))
 
 
-def fetch_named(target: str, overrides: Sequence[str]) -> list[str]:
+def fetch_named(target: str, overrides: Sequence[str], *, refresh: bool) -> list[str]:
     """`target` is a config, a run folder or a model's Hub id."""
     path = Path(target).expanduser()
     if HUB_ID.fullmatch(target) and not (
@@ -49,4 +53,4 @@ def fetch_named(target: str, overrides: Sequence[str]) -> list[str]:
         return [f"{target}: {fetch(target, revision).folder}"]
     config = load_config(path, overrides)
     caches.adopt_on_cluster(config)
-    return fetch_inputs(config)
+    return fetch_inputs(config, refresh=refresh)

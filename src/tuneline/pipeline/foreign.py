@@ -102,12 +102,20 @@ def _from_log(path: Path) -> Progress:
     return Progress(history[-1]["step"], history[-1]["total"], history, path)
 
 
+def _number(value: Any) -> float:
+    """Some loggers write numbers as text. A loss that is neither must not pass for no loss."""
+    try:
+        return float(value)
+    except (ValueError, TypeError):
+        return math.nan
+
+
 def metric_lines(progress: Progress) -> list[Line]:
     """As in metrics.jsonl. Of a step that was trained again after a resume, the last one counts."""
     lines = {}
     for entry in progress.history:
-        numbers = {key: value for key, value in entry.items() if isinstance(value, int | float)}
-        values = {_METRICS[key]: value for key, value in numbers.items() if key in _METRICS}
+        logged = [key for key in _METRICS if entry.get(key) is not None]
+        values = {_METRICS[key]: _number(entry[key]) for key in logged}
         if "val_loss" in values:
             lines[entry["step"], 1] = {"val_loss": values.pop("val_loss")}
         if "loss" in values:
@@ -117,11 +125,11 @@ def metric_lines(progress: Progress) -> list[Line]:
 
 def last_loss(progress: Progress) -> float:
     trained = [line for line in metric_lines(progress) if "loss" in line]
-    means = [entry["train_loss"] for entry in progress.history if "train_loss" in entry]
+    means = [_number(entry["train_loss"]) for entry in progress.history if "train_loss" in entry]
     loss = trained[-1]["loss"] if trained else means[-1] if means else None
     # Trainer logs a loss that is not a number as 0.0, and only the gradient norm gives it away.
     norm = trained[-1].get("grad_norm", 0) if trained and loss == 0 else 0
-    if not isinstance(loss, int | float):
+    if loss is None:
         raise Refused(
             f"{progress.source}: logs no loss, so nothing proves that training worked.",
             "Train with logging_steps no larger than the number of steps.",

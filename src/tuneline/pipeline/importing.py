@@ -33,6 +33,10 @@ _AS_HERE = {
     "label_smoothing_factor": 0,
 }
 _NEED_VALIDATION = ("train.validate_every", "train.patience", "export.best")
+# They read YAML 1.1, where these words are switches too.
+_SWITCHES = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(
+    ("no", "off", "false"), False
+)
 _NO_COUNTERPART = "tuneline has no counterpart."
 
 
@@ -97,7 +101,11 @@ def _arguments(file: Path) -> dict[str, Any]:
         arguments |= value if grouped and isinstance(value, dict) else {key: value}
     if "r" in arguments:
         arguments["lora_r"] = arguments.pop("r")
-    return {str(key): value for key, value in arguments.items() if value not in (None, "", [], {})}
+    return {
+        str(key): _SWITCHES.get(str(value).lower(), value)
+        for key, value in arguments.items()
+        if value not in (None, "", [], {})
+    }
 
 
 def _listed(value: Any) -> list[Any]:
@@ -180,15 +188,15 @@ def _lora(t: Translation, factory: bool) -> None:
         t.ours["model.lora.bits"] = 4
 
 
-def _zero_stage(t: Translation, written: Any) -> Any:
+def _zero_stage(t: Translation, written: Any) -> str | None:
+    """From a DeepSpeed config, or from the name of one that is not at hand."""
     if isinstance(file := t.local(written), Path):
         written = read_yaml(file)
-    if isinstance(written, Mapping) and isinstance(
-        zero := written.get("zero_optimization"), Mapping
-    ):
-        return zero.get("stage")
-    named = re.search(r"(?:z|zero_?|stage_?)([0-3])", str(written), re.IGNORECASE)
-    return named and int(named[1])
+    if isinstance(written, Mapping):
+        zero = written.get("zero_optimization")
+        return str(zero.get("stage")) if isinstance(zero, Mapping) else None
+    named = re.search(r"(?:z|zero_?|stage_?)([0-3])", Path(str(written)).name, re.IGNORECASE)
+    return named[1] if named else None
 
 
 def _hardware(t: Translation, devices: int) -> None:
@@ -207,7 +215,7 @@ def _hardware(t: Translation, devices: int) -> None:
     if t.take("fsdp"):
         t.ours["train.parallel"] = "fsdp"
     if written := t.take("deepspeed"):
-        if (stage := _zero_stage(t, written)) in (2, 3):
+        if (stage := _zero_stage(t, written)) in ("2", "3"):
             t.ours["train.parallel"] = f"zero{stage}"
             t.notes.append("Of the DeepSpeed config only the ZeRO stage is carried.")
         else:
@@ -259,7 +267,7 @@ def _renamed(t: Translation) -> None:
 
 def translate(file: Path, info_file: Path | None = None, devices: int = 1) -> Translation:
     t = Translation(file, _arguments(file))
-    if not t.left.keys() & trainer_names.TRAINER_NAMES.keys() - Config.model_fields.keys():
+    if not t.left.keys() & (trainer_names.TRAINER_NAMES.keys() | _LLAMA_FACTORY):
         raise ConfigError(
             f"{file}: has no argument of LLaMA-Factory, Trainer or TRL.",
             "If it is a tuneline config already, run `tuneline check` on it.",

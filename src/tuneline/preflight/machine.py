@@ -14,7 +14,7 @@ def _lacking(module: str, what: str, extra: str) -> list[Finding]:
 
 
 def _device(train: Train, hardware: Hardware) -> Iterator[Finding]:
-    no_gpu = hardware.device == "cuda" and not hardware.gpus
+    no_gpu = hardware.device != "cpu" and not hardware.gpus
     if no_gpu or train.device not in ("auto", "cpu", hardware.device):
         yield Finding(
             "device-unavailable",

@@ -28,7 +28,9 @@ class Work:
         examples = train.batch_tokens / mean if train.batch_tokens else train.batch_size
         examples = max(1, min(examples, len(lengths)))
         steps = Order(prepared.train, train).total_steps
-        return cls(steps, round(examples), round(examples * mean), int(lengths.max()))
+        parts = filter(None, (prepared.train, prepared.validation))
+        longest = max(int(part.lengths.max()) for part in parts)
+        return cls(steps, round(examples), round(examples * mean), longest)
 
 
 def validation_findings(config: Config, stage: Stage) -> Iterator[Finding]:

@@ -11,17 +11,17 @@ Route = Literal["direct", "tunnel", "login"]
 
 
 class Partition(Section):
-    gpus: int = Field(0, ge=0)
+    gpus: int = Field(default=0, ge=0)
     """GPUs per node."""
-    gpu_memory_gb: float | None = Field(None, gt=0)
+    gpu_memory_gb: float | None = Field(default=None, gt=0)
     """Memory of one GPU."""
     bf16: bool = True
     """Whether the GPUs compute in bf16."""
-    cpus: int | None = Field(None, ge=1)
+    cpus: int | None = Field(default=None, ge=1)
     """Cores per node."""
     memory: Size | None = None
     """Host memory per node."""
-    max_nodes: int | None = Field(None, ge=1)
+    max_nodes: int | None = Field(default=None, ge=1)
     """The most nodes that one job can get."""
     max_time: Time | None = None
     """The longest time limit."""
@@ -61,13 +61,13 @@ class Profile(Section):
     """The default account."""
     qos: Line | None = None
     """The default quality of service."""
-    cpus_per_gpu: int | None = Field(None, ge=1)
+    cpus_per_gpu: int | None = Field(default=None, ge=1)
     """Cores to ask for with each GPU. Default: an even share of the node."""
     memory_per_gpu: Size | None = None
     """Host memory to ask for with each GPU. Default: an even share of the node."""
     share_is_limit: bool = False
     """Whether the site refuses more cores or memory per GPU than that."""
-    cpus_without_gpu: int = Field(4, ge=1)
+    cpus_without_gpu: int = Field(default=4, ge=1)
     """Cores to ask for in a job without GPUs."""
     requires: list[Literal["account", "gpus"]] = []
     """What the site refuses a job without."""

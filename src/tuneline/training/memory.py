@@ -17,7 +17,7 @@ MB = 2**20
 RUNTIME = 600 * MB  # Python, torch, transformers and a tokenizer, resident.
 CUDA_HOST = 2000 * MB  # What the CUDA libraries add to a process's host memory.
 CUDA_CONTEXT = 1000 * MB
-ALLOCATOR_SLACK = 1.1
+ALLOCATOR_SLACK = 1.15
 NF4_BYTES = 1 / 2 + 4 / 64  # Half a byte a weight, and a scale for every 64.
 MOMENT_BYTES = {"adamw": 8, "paged_adamw_32bit": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2}
 
@@ -56,19 +56,22 @@ class Shape:
         dropped = ("attention_dropout", "attn_pdrop", "dropout_rate")
         keeps_scores = any(getattr(config, name, 0) for name in dropped)
         heads = (getattr(config, "num_attention_heads", None) or 0) * len(layers)
+        seq2seq = bool(getattr(model.config, "is_encoder_decoder", False))
+        stacks = 1 + seq2seq  # A token goes through the encoder or the decoder, not both.
+        products = sum(a * b for layer in matrices for a, b in layer) + vocabulary * hidden
         return cls(
             parameters=sum(size for size, _ in sizes) + quantized,
             trainable=sum(size for size, trains in sizes if trains),
             quantized=quantized,
-            active=sum(a * b for layer in matrices for a, b in layer) + vocabulary * hidden,
+            active=products // stacks,
             largest=max(size for size, _ in sizes),
             layers=len(layers),
             layer_parameters=max(sum(map(Tensor.numel, layer.parameters())) for layer in layers),
             hidden=hidden,
             vocabulary=vocabulary,
-            activations=sum(map(_activations, layers, matrices)),
-            scored_heads=heads if keeps_scores else 0,
-            seq2seq=bool(getattr(model.config, "is_encoder_decoder", False)),
+            activations=sum(map(_activations, layers, matrices)) // stacks,
+            scored_heads=heads // stacks if keeps_scores else 0,
+            seq2seq=seq2seq,
         )
 
 
@@ -90,7 +93,10 @@ def _matrices(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
 def _activations(layer: nn.Module, matrices: list[tuple[int, int]]) -> int:
     widest = max(map(max, matrices), default=0)
     kept = max(_KEPT_BY_ACTIVATION.get(type(part).__name__, 1) for part in layer.modules())
-    return sum(map(sum, matrices)) + kept * widest
+    # Unlike the fused LayerNorm, an RMSNorm keeps its normalised input as well.
+    norms = [part for part in layer.modules() if type(part).__name__.endswith("RMSNorm")]
+    normalised = sum(weight.numel() for norm in norms for weight in norm.parameters())
+    return sum(map(sum, matrices)) + kept * widest + normalised
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,8 @@ def estimate(
         per_token = per_token / shape.layers + shape.layers * shape.hidden * width
     chunk = max(CHUNK_LOGITS[hardware.device], 128 * shape.vocabulary)
     logits = 3 * 4 * min(micro_tokens * shape.vocabulary, chunk if train.tuned else math.inf)
-    new_gradient = width * min(shape.largest, shape.trainable)
+    # The head's gradient waits for the embedding's before both are added to the sum.
+    new_gradient = 2 * width * min(shape.largest, shape.trainable)
     passing = ALLOCATOR_SLACK * (micro_tokens * per_token + logits + new_gradient)
     held = _state(shape, train, processes, width) + NF4_BYTES * shape.quantized + passing
     checkpoint = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])

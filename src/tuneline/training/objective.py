@@ -166,7 +166,7 @@ class Objective(nn.Module):
             logits = logits_in(output).flatten(0, -2).index_select(0, batch.rows)
             entropy, correct = loss.plain_loss(logits, batch.labels)
         total = entropy
-        if self.training and torch.is_tensor(auxiliary := getattr(output, "aux_loss", None)):
+        if self.training and isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):
             weight = getattr(self._text_config, "router_aux_loss_coef", None)
             weight = getattr(self.model, "router_aux_loss_coef", weight) or 0.0
             total = entropy + weight * len(batch.labels) * auxiliary.float()
