@@ -1,6 +1,7 @@
 """The chain's rules on real Slurm, with shell commands in the place of training."""
 
 import json
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -236,6 +237,21 @@ def test_an_arrays_limit_holds_across_links_and_a_slow_cell_delays_no_other(site
     events = (site.folder / "events").read_text().split()
     assert max(events[:n].count("+") - events[:n].count("-") for n in range(12)) == 2
     assert [len(list(run.logs.iterdir())) for run in runs] == [2, 2, 2]
+
+
+def test_each_task_of_an_array_waits_for_the_earlier_links_of_its_own_cell(site):
+    settings = Slurm(gpus=0, begin="now+1day")
+    asked = resources.request(settings, profiles.pick(settings))
+    runs = [RunFolder(site.folder / "grid" / name) for name in "ab"]
+    other = site.sbatch("--hold", "--wrap=true")
+    folder, after = site.folder / "grid/.arrays/1", submit_scripts.after_options([other])
+    job = submit_scripts.for_array(folder, runs, asked, None, after, {})
+    queueing.queue_array(folder, runs, job, settings.restarts)
+    listed = site.slurm.call("squeue", "--noheader", "--array", "--format=%i %E").splitlines()
+    waits = {id: set(re.findall(r":([\d_]+)", text)) for id, text in map(str.split, listed)}
+    for run in runs:
+        links = chains.read(run).links
+        assert [waits[link] for link in links] == [{other, *links[:n]} for n in range(4)]
 
 
 def test_why_explains_jobs_that_tuneline_did_not_queue(site):

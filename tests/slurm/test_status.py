@@ -8,7 +8,7 @@ import pytest
 
 from tests.processes import tuneline
 from tuneline.config.loading import validate
-from tuneline.pipeline.status import runs_at, state_on_disk, statuses
+from tuneline.pipeline.status import runs_at, statuses
 from tuneline.runs import lease, metrics
 from tuneline.runs.folder import RunFolder
 from tuneline.slurm import chains
@@ -76,12 +76,12 @@ def test_a_steps_row_gives_the_memory_and_the_kill(tmp_path, tools):
 
 def test_a_local_runs_state_follows_its_lease_and_receipts(tmp_path, tools):
     run = make_run(tmp_path, links=(), publish={"repo": "lab/a"})
-    seen = [state_on_disk(run)]
+    seen = [statuses([run])[0].state]
     with lease.hold(run.path):
-        seen.append(state_on_disk(run))
+        seen.append(statuses([run])[0].state)
     for step in ("train", "export", "publish"):
         run.write_receipt(step, {})
-        seen.append(state_on_disk(run))
+        seen.append(statuses([run])[0].state)
     assert seen == ["paused", "running", "trained", "exported", "finished"]
 
 

@@ -7,9 +7,8 @@ import logging
 import os
 import re
 import shlex
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from tuneline.config.slurm import Slurm
@@ -40,22 +39,22 @@ def _environment(job: Script) -> dict[str, str]:
     }
 
 
-def _sbatch(job: Script, path: Path, dependency: Sequence[str] = ()) -> str:
-    waits = [f"--dependency={','.join(dependency)}"] if dependency else []
+def _sbatch(job: Script, path: Path, before: Sequence[str]) -> str:
+    waits = [f"--dependency={_waits(job, before)}"] if before else []
     command = ("sbatch", "--parsable", "--hold", *waits, str(path))
     answer = client.call(*command, environment=_environment(job))
     found = re.search(r"^(?:Submitted batch job )?(\d+)(;\S+)?$", answer.stdout, re.MULTILINE)
     if not found:
         raise client.SlurmError(f"sbatch: gave no job id. {answer.stderr}{answer.stdout}".strip())
-    if answer.stderr.strip() and not dependency:  # A submit filter may grumble and still accept.
+    if answer.stderr.strip() and not before:  # A submit filter may grumble and still accept.
         log.warning("Slurm took job %s, and said:\n%s", found[1], answer.stderr.strip())
     return found[1]
 
 
-def _waits(job: Script, before: Sequence[str]) -> list[str]:
+def _waits(job: Script, before: Sequence[str]) -> str:
     """A link waits for all earlier ones: with just the last, cancelling that would start it."""
     outside = [str(job.options["dependency"])] if "dependency" in job.options else []
-    return [*outside, f"afterany:{':'.join(before)}"] if before else []
+    return ",".join([*outside, f"afterany:{':'.join(before)}"] if before else outside)
 
 
 def _record(
@@ -67,20 +66,9 @@ def _record(
     chains.write(run, kind, Chain(links, site, name, str(path), str(run.path), earlier=earlier))
 
 
-@contextmanager
-def alone(folder: Path, patience: float = 60) -> Iterator[None]:
+def alone(folder: Path, patience: float = 60) -> AbstractContextManager[lease.Lease]:
     """Be the only one who queues jobs for this folder, after waiting for another who does."""
-    deadline = time.monotonic() + patience
-    with ExitStack() as stack:
-        while True:
-            try:
-                stack.enter_context(lease.hold(folder, "submit"))
-                break
-            except lease.LeaseHeld:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.2)
-        yield
+    return lease.hold(folder, "submit", patience)
 
 
 def release(ids: Iterable[str]) -> None:
@@ -113,10 +101,10 @@ def queue_chain(
         cancel_strays(path, [run])
     run.logs.mkdir(parents=True, exist_ok=True)
     atomic.write_file(path, str(job))
-    links = [_sbatch(job, path, _waits(job, behind))]
+    links = [_sbatch(job, path, behind)]
     try:
         while len(links) <= spares:
-            links.append(_sbatch(job, path, _waits(job, links)))
+            links.append(_sbatch(job, path, links))
     except client.SlurmError as error:
         log.warning("Slurm took only %d of %d spare jobs:\n%s", len(links) - 1, spares, error)
     _record(run, kind, job, path, links, site)
@@ -140,13 +128,15 @@ def queue_array(
         run.logs.mkdir(parents=True, exist_ok=True)
         for task in own:
             (folder / str(task)).symlink_to(os.path.relpath(run.logs, folder))
-    array = _sbatch(job, path, _waits(job, behind))
+    array = _sbatch(job, path, behind)
     links = [[f"{array}_{task}" for task in own] for own in tasks]
     # sbatch can only make a whole array wait, so each spare is told whom it follows afterwards.
+    # First links are told too. That gives each a record of its own: while it shares the array's,
+    # Slurm takes a second spare that waits for it for a circular dependency.
     updates = [
-        f"update JobId={own[place]} Dependency={','.join(_waits(job, own[:place]))}\n"
-        for own in links
-        for place in range(1, len(own))
+        f"update JobId={link} Dependency={_waits(job, own[:place] or behind)}\n"
+        for own in (links if spares else [])
+        for place, link in enumerate(own)
     ]
     try:
         for start in range(0, len(updates), 100):
