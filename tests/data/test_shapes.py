@@ -174,7 +174,8 @@ def test_a_conversation_may_open_with_the_assistant(prepare_rows, tokenizer):
 
 def test_a_system_prompt_that_moves_to_the_last_user_turn_is_there_for_each_answer(prepare_rows):
     tokenizer = tiny.tokenizer(
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[{{ messages[0].content if loop.last }}"
         "{{ m.content }}]{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
     result = prepare_rows([chat("A?", "One.", "B?", "Two.", system="S.")], tokenizer)

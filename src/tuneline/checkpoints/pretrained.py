@@ -109,7 +109,7 @@ def _whole(ranks: Ranks, state: Mapping[str, Tensor], parts: Path) -> Mapping[st
 def _outline(model: Any) -> Any:
     """The model as its config describes it, without weights: the shapes that a load will expect."""
     # FSDP2 gives its modules a subclass of their own.
-    kind = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
+    kind: Any = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
     with torch.device("meta"):
         outline = kind._from_config(copy.deepcopy(model.config))
     outline.tie_weights()

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from tuneline.report.text import visible
+
 Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 def _write(text: str) -> None:
-    if sys.stdout.isatty():
-        text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-    print(text, end="", flush=True)
+    print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def generate(

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import json as json_format
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuneline.errors import DataError, Refused
+from tuneline.report.text import visible
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from tuneline.pipeline.preview import Shown
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def _visible(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _print(shown: Shown, console: Console, coloured: bool) -> None:
@@ -30,16 +24,16 @@ def _print(shown: Shown, console: Console, coloured: bool) -> None:
         sizes = f"{len(example.input_ids):,} tokens, {example.trained.sum():,} trained"
     else:
         sizes = f"{len(example.input_ids):,} input tokens, {len(example.target_ids):,} trained"
-    text = Text.assemble((f"{_visible(example.source)}: {sizes}\n", "bold"))
+    text = Text.assemble((f"{visible(example.source)}: {sizes}\n", "bold"))
     for span, trained in shown.spans():
         if trained and example.target_ids is not None:
             text.append("\n")
         if not trained:
-            text.append(_visible(span), "dim")
+            text.append(visible(span), "dim")
         elif coloured:
-            text.append(_visible(span).replace("\n", "↵\n"), "black on green")
+            text.append(visible(span).replace("\n", "↵\n"), "black on green")
         else:
-            text.append(f"⟦{_visible(span)}⟧")
+            text.append(f"⟦{visible(span)}⟧")
     console.print(text, end="\n\n", soft_wrap=True)
 
 
@@ -98,5 +92,5 @@ def preview(
     faults = [f for f in findings if f.severity == "error" and f.id != "no-stop-token"]
     for finding in findings:
         if finding not in faults and finding.id != "sampled":
-            print(f"{finding.severity}: {_visible(str(finding))}", file=sys.stderr)
+            print(f"{finding.severity}: {visible(str(finding))}", file=sys.stderr)
     DataError.raise_for(faults)

@@ -5,9 +5,12 @@ from typing import Any
 
 from cyclopts import App
 
-from tuneline.cli.releasing import print_table
+from tuneline.report.text import aligned
 
-app = App(name="registry", help="Read the registry of published models.")
+app = App(
+    name="registry",
+    help="Read the registry of published models.\n\nExample: `tuneline registry list`",
+)
 
 
 @app.command(name="list")
@@ -31,7 +34,7 @@ def list_(*, registry: str | None = None, json: bool = False) -> None:
         return
     columns = ["id", "name", "commit", "base_model", "creator", "finished"]
     short = [model | {"commit": (model["commit"] or "")[:12]} for model in models]
-    print_table(columns, ([model[column] or "" for column in columns] for model in short))
+    print(aligned([columns, *([model[column] or "" for column in columns] for model in short)]))
 
 
 @app.command
@@ -58,9 +61,8 @@ def show(model: str, /, *, registry: str | None = None, json: bool = False) -> N
         return
     scores: list[dict[str, Any]] = facts.pop("scores")
     facts |= {key: ", ".join(facts[key]) for key in ("datasets", "lineage")} | facts.pop("settings")
-    header, *rows = ([key, plain(value)] for key, value in facts.items() if value not in (None, ""))
-    print_table(header, rows)
+    print(aligned([key, plain(value)] for key, value in facts.items() if value not in (None, "")))
     if scores:
         columns = ["model", "task", "metric", "filter", "seed", "value", "stderr", "harness"]
-        print()
-        print_table(columns, ([s[c] if s[c] is not None else "" for c in columns] for s in scores))
+        rows = ([s[c] if s[c] is not None else "" for c in columns] for s in scores)
+        print("\n" + aligned([columns, *rows]))

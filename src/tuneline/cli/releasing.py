@@ -9,29 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from tuneline.errors import TunelineError
+from tuneline.hub.markdown import one_line
+from tuneline.report.text import aligned
 
 if TYPE_CHECKING:
     from tuneline.pipeline.release import Event
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned and never wrapped, so that it also suits a pipe."""
-    from rich.cells import cell_len, set_cell_size
-
-    from tuneline.hub.markdown import one_line
-
-    lines = [[one_line(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(set_cell_size, line, widths)).rstrip())
 
 
 def _report(
     events: "Iterable[Event]", refusals: Sequence[TunelineError] = (), json: bool = False
 ) -> int:
     """Exit with 2 only if nothing was done and everything that failed was refused."""
-    from tuneline.hub.markdown import one_line
-
     for refusal in refusals:
         print(refusal, file=sys.stderr)
     seen, codes = [], {refusal.exit_code for refusal in refusals}
@@ -231,4 +219,5 @@ def scores(path: Path = Path("."), /, *, json: bool = False, csv: bool = False) 
     elif csv:
         print(score_tables.as_csv(rows), end="")
     else:
-        print_table(*score_tables.as_table(rows))
+        header, lines = score_tables.as_table(rows)
+        print(aligned([header, *lines]))

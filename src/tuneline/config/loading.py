@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, MappingNode, YAMLError
+from ruamel.yaml import YAML, MappingNode
 from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
 
 from tuneline.config import problems
 from tuneline.config.paths import anchor

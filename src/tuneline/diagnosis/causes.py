@@ -345,7 +345,8 @@ _TRAINING = (
         "Do not publish this model. Start again from before the first NaN, with a lower learning "
         "rate or a longer warm-up, and in bf16 or fp32 instead of fp16.",
         (
-            r"(?i:(^|[^a-z])(?<!best.)(?<!best.val.)loss['\"]?( ?[:=] ?| is | )(tensor\()?['\"]?-?(nan|inf)\b)",
+            r"(?i:(^|[^a-z])(?<!best.)(?<!best.val.)loss['\"]?( ?[:=] ?| is | )"
+            r"(tensor\()?['\"]?-?(nan|inf)\b)",
             r"loss['\"]: '?0(\.0+)?'?, .*grad_norm['\"]: '?(nan|NaN|inf)",
             r"Exception: Current loss scale already at minimum|^Training diverged at step",
             r"Error: (Function '\w+' returned nan values|.*(?i:(nan|non-finite) loss))",

@@ -13,7 +13,7 @@ from tuneline.diagnosis.logs import Verdict
 from tuneline.errors import Refused
 from tuneline.report.units import duration
 from tuneline.runs import lease
-from tuneline.runs.folder import RunFolder
+from tuneline.runs.folder import RunFolder, find_runs
 from tuneline.slurm import chains, logfiles, queries
 from tuneline.slurm.chains import Standing
 from tuneline.slurm.queries import Job
@@ -159,7 +159,7 @@ def explain(target: str) -> list[Verdict]:
         return [of_job(target)]
     if path.exists() and not path.is_dir():
         return [of_log(path)]
-    runs = list(chains.find_runs(path))
+    runs = list(find_runs(path, chains.is_run_or_command))
     if not runs:
         raise Refused(f"{target}: not a run, a job id or a log file.", "Check the path.")
     standings = chains.standings(runs, insist=True)

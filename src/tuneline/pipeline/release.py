@@ -15,7 +15,6 @@ from tuneline.pipeline import errands, tries
 from tuneline.pipeline.pending import STEPS, Release, pending
 from tuneline.pipeline.placement import TRANSFERS, Needs, Place, Site, place
 from tuneline.pipeline.score_tables import refresh_around
-from tuneline.pipeline.waiting import hold_soon
 from tuneline.registry.address import is_remote
 from tuneline.runs import lease
 from tuneline.runs.folder import RunFolder
@@ -271,7 +270,7 @@ def move(run: RunFolder, orders: Orders) -> Iterator[Event]:
         lease.refuse_if_held(run.path, LEASE)
         yield from _steps(run, orders, lambda: None)
         return
-    with hold_soon(run.path, LEASE, orders.patience) as held:
+    with lease.hold(run.path, LEASE, orders.patience) as held:
         yield from _steps(run, orders, held.confirm)
 
 

@@ -16,8 +16,7 @@ from tuneline.evaluation.scores import Mean, Score, over_seeds, scores_of
 from tuneline.hub import markdown
 from tuneline.pipeline.pending import Release
 from tuneline.pipeline.provenance import public_name
-from tuneline.pipeline.waiting import hold_soon
-from tuneline.runs import atomic, metrics
+from tuneline.runs import atomic, lease, metrics
 from tuneline.runs.folder import RunFolder, find_runs
 
 log = logging.getLogger(__name__)
@@ -141,7 +140,7 @@ def _write_if_changed(path: Path, content: bytes) -> None:
 
 def refresh(path: Path) -> list[Row]:
     """The rows are read under the lease, so that the last writer has also seen the most."""
-    with hold_soon(path, _BLOCK, 30):
+    with lease.hold(path, _BLOCK, 30):
         rows, page = rows_under(path), path / PAGE
         before = page.read_bytes() if page.exists() else b"# Scores\n"
         after = markdown.splice(before, _BLOCK, markdown.table(*as_table(rows)), str(page))

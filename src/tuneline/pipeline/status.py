@@ -12,12 +12,11 @@ from tuneline.diagnosis import waiting
 from tuneline.diagnosis.causes import CAUSES
 from tuneline.errors import Refused, TunelineError
 from tuneline.runs import lease, metrics
-from tuneline.runs.folder import RunFolder, read_json
+from tuneline.runs.folder import RunFolder, find_runs, read_json
 from tuneline.slurm import chains, queries
 from tuneline.slurm.chains import Standing
 from tuneline.slurm.queries import Job
 
-ACTIVE = ("running", "queued", "unknown")
 _REACHED = {
     "train": "trained",
     "export": "exported",
@@ -119,14 +118,6 @@ def _state(
     return ("paused", "run it again") if run.metrics.exists() else ("new", "")
 
 
-def state_on_disk(run: RunFolder) -> str:
-    """The state as far as the folder alone shows it."""
-    state, _ = _state(run, run.done(), {})
-    chain = chains.read(run)
-    submitted = state in ("new", "paused") and chain and not chains.stopped(run, chain)
-    return "submitted" if submitted else state
-
-
 def _status(run: RunFolder, standings: Mapping[str, Standing]) -> Status:
     status = Status(run.name, str(run.path), done=run.done())
     status.state, status.detail = _state(run, status.done, standings)
@@ -157,7 +148,7 @@ def runs_at(path: Path) -> list[RunFolder]:
         raise Refused(
             f"{path}: not a folder.", "Name a run's folder, OUTPUT/NAME, or one above it."
         )
-    return list(chains.find_runs(path.expanduser()))
+    return list(find_runs(path.expanduser(), chains.is_run_or_command))
 
 
 def statuses(runs: Sequence[RunFolder]) -> list[Status]:

@@ -3,18 +3,16 @@
 import os
 from collections.abc import Sequence
 
-from tuneline.diagnosis.logs import printable
 from tuneline.pipeline.status import Status
+from tuneline.report.text import aligned
 from tuneline.report.units import duration, measure, size
 from tuneline.slurm.workspaces import Workspace
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> str:
     """Aligned, without the columns that are empty below the first row."""
-    cells = [[cell if cell.isprintable() else printable(cell) for cell in row] for row in rows]
-    kept = [column for column in zip(*cells, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(width) for cell in c] for c in kept for width in [max(map(len, c))]]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return aligned(zip(*kept, strict=True))
 
 
 def table(statuses: Sequence[Status]) -> str:

@@ -13,7 +13,7 @@ from tuneline.diagnosis import logs
 from tuneline.errors import Finding, Refused, TunelineError
 from tuneline.pipeline import submit_scripts, sweeps
 from tuneline.runs import lease
-from tuneline.runs.folder import RunFolder
+from tuneline.runs.folder import RunFolder, find_runs
 from tuneline.slurm import caches, chains, client, profiles, queueing, resources
 from tuneline.slurm.chains import Standing
 from tuneline.slurm.profile import Profile
@@ -251,7 +251,7 @@ def submit(config: Config, *, after: Sequence[str] = (), dry_run: bool = False) 
         good = [cell for cell in todo if cell.name not in faults]
         try:
             if config.sweep:
-                queueing.cancel_strays(config.folder / ARRAYS, chains.find_runs(config.folder))
+                queueing.cancel_strays(config.folder / ARRAYS, find_runs(config.folder))
             for batch in _batches(config, good, asked, extra, places) if good else ():
                 _queue(batch, ending, outcome)
         finally:

@@ -25,7 +25,8 @@ class Placement:
 def placement(path: str | None, overrides: Sequence[str], name: str) -> Placement:
     """The name, output and `slurm` section from a config that need hold nothing else."""
     if path and "=" in path and not os.path.exists(path):
-        path, overrides = None, [path, *overrides]
+        overrides = [path, *overrides]
+        path = None
     bare = {"name": name, "output": os.path.abspath("runs")}
     raw = read_config(path, overrides) if path else with_overrides(bare, overrides)
     unused = {"model": {"base": "none"}, "data": {"train": "none"}}

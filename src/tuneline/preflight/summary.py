@@ -64,7 +64,7 @@ class Report:
             yield "time", f"very roughly {duration(needs['seconds'])}"
 
     def _verdict(self) -> str:
-        counts = Counter(finding.severity for finding in self.findings)
+        counts = Counter[str](finding.severity for finding in self.findings)
         kinds = [kind for kind in ("error", "warning") if counts[kind]]
         tally = " and ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] > 1)}" for kind in kinds)
         if not self.ok:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -63,7 +63,7 @@ class RunFolder:
         return self.path / "logs"
 
     def exists(self) -> bool:
-        return (self.path / FROZEN_CONFIG).is_file()
+        return os.path.isfile(self.path / FROZEN_CONFIG)
 
     def freeze(self, config: Config) -> None:
         """Store the config that later commands on this folder use."""
@@ -113,16 +113,12 @@ class RunFolder:
         self.write_receipt("failure", facts)
 
 
-def find_runs(path: Path) -> Iterator[RunFolder]:
+def find_runs(
+    path: Path, is_run: Callable[[RunFolder], bool] = RunFolder.exists
+) -> Iterator[RunFolder]:
     """The runs at or under `path`, by name. It never looks inside a run or through a link."""
-    run = RunFolder(Path(os.path.abspath(path)))
-    if run.exists():
-        yield run
-        return
-    try:
-        entries = sorted(os.scandir(run.path), key=lambda entry: entry.name)
-    except OSError:
-        return
-    for entry in entries:
-        if not entry.name.startswith(".") and entry.is_dir(follow_symlinks=False):
-            yield from find_runs(Path(entry.path))
+    for top, folders, _ in os.walk(os.path.abspath(path)):
+        if is_run(run := RunFolder(Path(top))):
+            folders.clear()
+            yield run
+        folders[:] = sorted(name for name in folders if not name.startswith("."))

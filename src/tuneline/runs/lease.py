@@ -161,9 +161,17 @@ class Lease:
 
 
 @contextmanager
-def hold(folder: Path, name: str = "writer") -> Iterator[Lease]:
-    """Hold the folder's lease, or raise LeaseHeld at once."""
-    path = _acquire(folder, name)
+def hold(folder: Path, name: str = "writer", patience: float = 0) -> Iterator[Lease]:
+    """Hold the folder's lease, or raise LeaseHeld after waiting `patience` seconds for it."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            path = _acquire(folder, name)
+            break
+        except LeaseHeld:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.2)
     lease = Lease(path, path.read_bytes())
     done = threading.Event()
 

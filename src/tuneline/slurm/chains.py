@@ -5,13 +5,12 @@ jobs/links.jsonl gets a line when a link starts and when a chain stops.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from tuneline.config.loading import FROZEN_CONFIG
 from tuneline.errors import Refused
 from tuneline.runs import atomic, metrics
 from tuneline.runs.folder import RunFolder, now, read_json
@@ -25,19 +24,10 @@ def folder(run: RunFolder) -> Path:
     return run.path / "jobs"
 
 
-def find_runs(path: Path) -> Iterator[RunFolder]:
-    """The runs at or under `path`, and the folders of users' own commands, which have only jobs."""
-    for top, folders, files in os.walk(os.path.abspath(path)):
-        run = RunFolder(Path(top))
-        if (
-            FROZEN_CONFIG in files
-            or "jobs" in folders
-            and (folder(run) / f"{TRAIN}.sh").is_file()
-            and (folder(run) / f"{TRAIN}.json").is_file()
-        ):
-            folders.clear()
-            yield run
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+def is_run_or_command(run: RunFolder) -> bool:
+    """The folder of a user's own command has only jobs."""
+    files = (folder(run) / f"{TRAIN}.{suffix}" for suffix in ("sh", "json"))
+    return run.exists() or all(map(os.path.isfile, files))
 
 
 def log_path(run: RunFolder, job: str) -> Path:

@@ -31,8 +31,8 @@ def _patterns(job: Job) -> tuple[list[str], str, str]:
     with suppress(client.SlurmError):
         shown = client.call("scontrol", "show", "job", job.id).stdout
         patterns = re.findall(r"^ +Std(?:Err|Out)=(.+)$", shown, re.MULTILINE)
-        if patterns and (number := re.match(r"JobId=(\d+)", shown)):
-            return patterns, "/", number[1]
+        if patterns and (named := re.match(r"JobId=(\d+)", shown)):
+            return patterns, "/", named[1]
     # Accounting keeps no log path, so it is read from the command line and the script.
     fields = ("--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,WorkDir,SubmitLine")
     number, folder, line = client.call("sacct", *fields, f"--jobs={job.id}").stdout.split("|", 2)

@@ -65,7 +65,7 @@ def _answers(url: str) -> bool:
     return True
 
 
-def _wandb_mode(wandb: Any, run: RunFolder) -> str:
+def _wandb_mode(wandb: Any, run: RunFolder) -> Any:
     """Decided before the start: after one that failed, W&B refuses the run's id."""
     if (asked := os.environ.get("WANDB_MODE", "online")) != "online":
         return asked

@@ -53,7 +53,8 @@ def train(config: Config, run: RunFolder, confirm: Callable[[], None]) -> None:
     engine = build_engine(setup)
     engine.objective.train()
 
-    facts = record.with_ends(record.describe(config, base, prepared, orders), at.ends) | {
+    facts = record.with_ends(record.describe(config, base, prepared, orders), at.ends)
+    facts |= {
         "choices": chosen.recorded,
         "ranks": ranks.gather({"rank": ranks.rank(), "parameters_held": engine.parameters_held()}),
         "starts": [*before.get("starts", []), record.start(at.step, ranks.count())],
