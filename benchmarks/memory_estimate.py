@@ -8,11 +8,12 @@ the kernel saw for the whole `tuneline run`: check, loading, training, checkpoin
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from processes import TUNELINE, measured
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {
@@ -21,16 +22,7 @@ CASES = {
     "t5-small": {"base": "google-t5/t5-small"},
     "smollm2-lora": {"base": SMOL, "lora": {"rank": 16}},
 }
-TUNELINE = [sys.executable, "-m", "tuneline"]
 TOLERANCE = 0.25
-
-
-def peak_bytes(command: list[str]) -> int:
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(command)} failed.")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def compare(case: str, data: Path | None, overrides: list[str]) -> tuple[int, int]:
@@ -46,7 +38,7 @@ def compare(case: str, data: Path | None, overrides: list[str]) -> tuple[int, in
         arguments = [str(config), *overrides]
         checked = subprocess.check_output([*TUNELINE, "check", *arguments, "--here", "--json"])
         estimate = json.loads(checked)["estimate"]["host_memory"]
-        return estimate, peak_bytes([*TUNELINE, "run", *arguments])
+        return estimate, measured([*TUNELINE, "run", *arguments])[1]
 
 
 def main() -> int:

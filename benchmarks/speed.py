@@ -8,8 +8,6 @@ Both sides keep fp32 master weights and compute in the precision that the hardwa
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from processes import Failed, measured
 from workloads import WORKLOADS
 
 from tuneline import load_config
@@ -119,22 +118,18 @@ def describe(name: str, options: argparse.Namespace, scratch: Path) -> dict[str,
 
 def measure(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any] | None:
     contender, path = CONTENDERS[name], scratch / "job.json"
-    with tempfile.TemporaryDirectory(dir=scratch) as output, open(scratch / "log", "w+") as log:
+    with tempfile.TemporaryDirectory(dir=scratch) as output:
         own = {"output": output} if contender.trainer == "tuneline" else {}
         settings = {"trainer": contender.trainer, "settings": contender.settings | own}
         path.write_text(json.dumps({**job, **settings, "output": output}))
-        environment = os.environ | (ALLOCATOR if contender.allocator else {})
         command = [sys.executable, str(Path(__file__).with_name("contender.py")), str(path)]
-        began = time.perf_counter()
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        if status:
-            log.seek(0)
-            print(f"{name} failed:\n{log.read()[-1500:]}", file=sys.stderr)
+        try:
+            seconds, peak = measured(command, ALLOCATOR if contender.allocator else {})
+        except Failed as failure:
+            print(f"{name}: {failure}", file=sys.stderr)
             return None
     result = json.loads(path.read_text())
-    return {**result, "seconds": seconds, "bytes": result["gpu_bytes"] or usage.ru_maxrss * 1024}
+    return {**result, "seconds": seconds, "bytes": result["gpu_bytes"] or peak}
 
 
 def report(name: str, result: dict[str, Any], job: dict[str, Any], peak: float, skip: int) -> float:

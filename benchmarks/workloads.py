@@ -57,7 +57,7 @@ def proofnet(data: Path, scratch: Path) -> Values:
 def text(length: int) -> Callable[[Path, Path], Values]:
     def workload(data: Path, scratch: Path) -> Values:
         source = {"train": _find(data, "tinyshakespeare.txt"), "max_length": length}
-        return {"model": SMOL, "data": source, "train": {"batch_size": 2048 // length}}
+        return {"model": SMOL, "data": source, "train": {"batch_size": max(1, 2048 // length)}}
 
     return workload
 
@@ -103,8 +103,7 @@ WORKLOADS = {
     "tools": tools,
     "lora": lora,
     "proofnet": proofnet,
-    "text-256": text(256),
-    "text-2048": text(2048),
+    **{f"text-{length}": text(length) for length in (204, 1024, 2048, 4096)},
     "llama-1b": random_llama(
         128_254,
         hidden_size=2048,
