@@ -44,3 +44,4 @@ test-fast: lint
 # The pages and the JSON Schema that are made from tables in the code.
 docs: setup
 	$(BIN)/python -m tuneline.config.reference docs/config.md
+	$(BIN)/python -m tuneline.diagnosis.manual > docs/troubleshooting.md
