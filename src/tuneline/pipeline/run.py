@@ -121,6 +121,7 @@ def _train(config: Config, run: RunFolder, held: lease.Lease) -> None:
         launch.launch(config, run, hardware)
     else:
         worker.train(config, run, held.confirm)
+        devices.release_memory()
 
 
 def _explained(error: Exception, run: RunFolder) -> Exception:

@@ -1,6 +1,7 @@
 """Find out what this machine has, and set the process up to use it well."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -10,6 +11,11 @@ import torch
 from tuneline.config.train import Train
 from tuneline.errors import TunelineError
 from tuneline.runs.hardware import Hardware
+
+# oneDNN keeps code and buffers for each shape of product, and every pack brings new shapes: by
+# default a gigabyte piles up. 300 serve a pack of 8,192 tokens. It reads these at its first use.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "300")
 
 
 def usable_cpus() -> int:
@@ -72,6 +78,14 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Give back what training held, so that the export does not come on top of it."""
+    gc.collect()  # The layers' replaced forwards form cycles with their model.
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def claim(train: Train, hardware: Hardware) -> torch.device:

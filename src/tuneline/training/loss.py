@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24, "mps": 2**25}
+CACHED_LOGITS = 2**20  # A CPU takes this many through the softmax at once, within its cache.
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,25 @@ def loss_and_slope(raw: Tensor, labels: Tensor, squash: Squash) -> tuple[Tensor,
 Kernel = Callable[[Tensor, Tensor, Squash], tuple[Tensor, Tensor, Tensor]]
 
 
-def _chunks(hidden: Tensor, labels: Tensor, vocabulary: int) -> list[tuple[Tensor, Tensor]]:
-    count = -(-len(labels) // max(128, CHUNK_LOGITS[hidden.device.type] // vocabulary))
-    return list(zip(hidden.tensor_split(count), labels.tensor_split(count), strict=True))
+def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
+    return max(128, CHUNK_LOGITS[hidden.device.type] // vocabulary)
+
+
+def _chunks(rows: Tensor, labels: Tensor, most: int) -> list[tuple[Tensor, Tensor]]:
+    count = -(-len(labels) // most)
+    return list(zip(rows.tensor_split(count), labels.tensor_split(count), strict=True))
+
+
+def _slope(raw: Tensor, labels: Tensor, squash: Squash, kernel: Kernel, sums: Tensor) -> Tensor:
+    """Adds the loss and the hits to `sums`. On a CPU, the slope takes the place of `raw`."""
+    most = max(4, CACHED_LOGITS // raw.shape[1]) if raw.is_cpu else len(raw)
+    for part, wanted in _chunks(raw, labels, most):
+        loss, correct, slope = kernel(part.detach(), wanted.detach(), squash)
+        sums += torch.stack([loss, correct])
+        if not raw.is_cpu:
+            return slope
+        part.copy_(slope)
+    return raw
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -68,18 +85,20 @@ class _LinearLoss(torch.autograd.Function):
         squash: Squash,
         kernel: Kernel,
     ) -> tuple[Tensor, Tensor]:
-        loss, correct = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
+        sums, most = hidden.new_zeros(2, dtype=torch.float32), _chunk_rows(hidden, len(weight))
+        # Large tensors of ever new sizes would leave holes in the heap that nothing fits again.
+        room = hidden.new_empty(most if hidden.is_cpu else min(most, len(labels)), len(weight))
         d_hidden, d_weight, d_bias = [], None, None
-        for rows, wanted in _chunks(hidden, labels, len(weight)):
-            chunk_loss, chunk_correct, slope = kernel(F.linear(rows, weight, bias), wanted, squash)
-            loss += chunk_loss
-            correct += chunk_correct
+        for rows, wanted in _chunks(hidden, labels, most):
+            raw = torch.mm(rows, weight.T, out=room[: len(rows)])
+            slope = _slope(raw if bias is None else raw.add_(bias), wanted, squash, kernel, sums)
             d_hidden.append(slope @ weight)
             if ctx.needs_input_grad[1]:
                 d_weight = slope.T @ rows if d_weight is None else d_weight.addmm_(slope.T, rows)
             if ctx.needs_input_grad[2]:
                 d_bias = slope.sum(0) if d_bias is None else d_bias + slope.sum(0)
         ctx.gradients = (torch.cat(d_hidden), d_weight, d_bias)
+        loss, correct = (value.clone() for value in sums)
         ctx.mark_non_differentiable(correct)
         return loss, correct
 
@@ -105,7 +124,7 @@ def head_loss(
     def chunk_loss(rows: Tensor, wanted: Tensor) -> Tensor:
         return torch.stack(plain_loss(squash(project(rows).float()), wanted))
 
-    chunks = _chunks(hidden, labels, head.out_features)
+    chunks = _chunks(hidden, labels, _chunk_rows(hidden, head.out_features))
     loss, correct = torch.stack(
         [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
     ).sum(0)

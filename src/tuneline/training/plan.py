@@ -8,8 +8,7 @@ from tuneline.training.memory import RUNTIME, Shape, estimate
 
 SMALLEST_PACK = 64
 # Larger packs than these cost memory and are no faster.
-LARGEST_PACK = {("cpu", "fp32"): 1024, ("cpu", "bf16"): 1536, ("mps", "fp32"): 2048}
-LARGEST_GPU_PACK = 32_768
+LARGEST_PACK = {"cpu": 768, "mps": 2048, "cuda": 32_768}
 HEADROOM = 0.85
 
 # What compiling saves for each token, layer and hidden unit, and what it costs from a cold cache.
@@ -65,7 +64,7 @@ def plan(
 
     if train.micro_tokens == "auto":
         share = -(-step_tokens // hardware.processes(train)) + longest
-        tokens = min(LARGEST_PACK.get((hardware.device, precision), LARGEST_GPU_PACK), 2 * share)
+        tokens = min(LARGEST_PACK[hardware.device], 2 * share)
         fair = min(tokens, 2048 if hardware.device == "cuda" else 256)
     else:
         tokens = fair = train.micro_tokens

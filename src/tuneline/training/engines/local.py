@@ -17,11 +17,11 @@ from tuneline.training.objective import Objective
 _SLICE = 2**19
 
 
-def _hand_over(master: Tensor, working: Tensor) -> None:
+def _hand_over(master: Tensor, room: Tensor | None, working: Tensor) -> None:
     """Sum gradients in fp32: bf16 would lose the small ones among the large."""
     gradient, working.grad = working.grad, None
     if master.grad is None:
-        master.grad = gradient.float().contiguous()
+        master.grad = gradient.float().contiguous() if room is None else room.copy_(gradient)
     elif master.is_cpu:
         sums, parts = master.grad.view(-1).split(_SLICE), gradient.reshape(-1).split(_SLICE)
         torch._foreach_add_(sums, parts)
@@ -53,7 +53,9 @@ class Local:
             if setup.dtype != torch.float32 and not any(part in name for part in strict):
                 master = self.masters[name] = nn.Parameter(parameter.data)
                 parameter.data = master.data.to(setup.dtype)
-                parameter.register_post_accumulate_grad_hook(partial(_hand_over, master))
+                # Allocated in each step, the sums would lie among activations and split the heap.
+                room = torch.empty_like(master.data) if master.is_cpu else None
+                parameter.register_post_accumulate_grad_hook(partial(_hand_over, master, room))
                 self._copies.append((parameter, master))
 
     def parameters_held(self) -> int:
