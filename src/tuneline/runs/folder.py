@@ -86,6 +86,9 @@ class RunFolder:
             )
         return record
 
+    def drop_record(self) -> None:
+        (self.path / "run.json").unlink(missing_ok=True)
+
     def write_record(self, record: Mapping[str, Any]) -> None:
         atomic.write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
 

@@ -25,7 +25,7 @@ from tuneline.errors import Paused, TunelineError
 from tuneline.runs import atomic, lease
 from tuneline.runs.folder import RunFolder
 from tuneline.runs.hardware import Hardware
-from tuneline.training import devices, stopping
+from tuneline.training import devices, resume, stopping
 from tuneline.training.meeting import LOOPBACK, POLL_SECONDS, Meeting, Report, deciding
 
 log = logging.getLogger(__name__)
@@ -164,6 +164,8 @@ def _lost(node: str) -> TunelineError:
 def launch(config: Config, run: RunFolder, hardware: Hardware) -> None:
     """Train the frozen run on every rank, under the caller's lease. Raises what a rank raised."""
     stop, tried = stopping.Request(), set()
+    if not resume.record_to_continue(run):
+        run.drop_record()  # Its choices may have been made for another model.
     with stopping.handled(stop):
         while True:
             report = _attempt(run, hardware.processes_per_node(config.train), stop)

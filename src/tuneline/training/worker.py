@@ -46,8 +46,10 @@ def train(config: Config, run: RunFolder, confirm: Callable[[], None]) -> None:
     store = Store(run.checkpoints, config.checkpoint.keep, confirm)
     saved = store.newest()
     at = Position(**saved.facts) if saved else Position(stages[0].name)
+    # Ranks that ran out of memory before any checkpoint have recorded a smaller plan all the same.
+    tried = before or (ranks.count() > 1 and run.record()) or {}
     chosen = ranks.decided_by_first(
-        lambda: choices.settle(config, base, hardware, prepared, orders, before.get("choices", {}))
+        lambda: choices.settle(config, base, hardware, prepared, orders, tried.get("choices", {}))
     )
     setup = Setup(config, base, device, chosen.dtype, chosen.tuning)
     engine = build_engine(setup)
