@@ -238,7 +238,7 @@ def export_adopted(run: RunFolder) -> None:
             from tuneline.pipeline.consolidate import consolidate
 
             named = (run.receipt("adopt") or {})["base"] if base else None
-            consolidate(weights / f"global_step{step}", folder, base=named)
+            consolidate(weights / f"global_step{step}", folder, base=named, beside=[source])
         else:
             names = files.names_in(weights)
             indexes = [name for name in files.small_files(names) if name.endswith(".index.json")]

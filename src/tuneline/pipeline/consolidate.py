@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -126,11 +126,16 @@ def _having(folders: list[Path], pattern: str) -> Path | None:
 
 
 def consolidate(
-    folder: Path, destination: Path | None = None, *, base: str | None = None, dtype: str = "auto"
+    folder: Path,
+    destination: Path | None = None,
+    *,
+    base: str | None = None,
+    dtype: str = "auto",
+    beside: Sequence[Path] = (),
 ) -> Path:
     """Write the model to `destination`, by default model/ in `folder`, and return that.
 
-    The config and the tokenizer are those beside the checkpoint, or else `base`'s.
+    The config and the tokenizer are those beside the checkpoint, else in `beside`, else `base`'s.
     """
     shards = zero3.find(folder)
     if shards is None:
@@ -141,7 +146,7 @@ def consolidate(
         )
     checkpoint = zero3.Checkpoint(shards)
     final = destination or (folder.parent if shards == folder else folder) / "model"
-    sources = [shards, shards.parent, folder]
+    sources = [shards, shards.parent, folder, *beside]
     lora = any(".lora_" in name for name in checkpoint.shapes)
     adapter = _having(sources, "adapter_config.json") if lora else None
     if adapter and not base:
