@@ -3,12 +3,16 @@ import shutil
 from collections import namedtuple
 from unittest.mock import Mock
 
+import pandas as pd
 import pytest
 from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.processes import tuneline
+from tuneline.config.data import Data
 from tuneline.config.loading import load_config
+from tuneline.data.rows import Rows
+from tuneline.data.sources import list_sources
 from tuneline.models import base
 from tuneline.preflight import check as checking
 from tuneline.preflight.check import check
@@ -215,6 +219,22 @@ def test_large_data_is_sampled_and_says_so_unless_full(write_config, monkeypatch
     whole = checked(config, full=True)
     assert "sampled" not in by_id(whole) and whole.data["rows"] == 12_000
     assert sampled.estimate["steps"] == pytest.approx(3000, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet", "part*.jsonl"])
+def test_a_sample_knows_how_much_of_the_files_it_has_read(tmp_path, name):
+    table = pd.DataFrame(tiny.pairs(30_000))
+    table.to_json(tmp_path / "a.jsonl.gz", orient="records", lines=True)
+    table.to_csv(tmp_path / "a.csv")
+    table.to_parquet(tmp_path / "a.parquet")
+    for part in range(3):
+        table[part::3].to_json(tmp_path / f"part{part}.jsonl", orient="records", lines=True)
+    (listing,), _ = list_sources(Data(train=str(tmp_path / name)), hurry=True)
+    rows = Rows(listing, "utf-8")
+    for _ in rows:
+        if rows.count == 20_000:
+            rows._deadline = 0
+    assert rows.sampled and rows.share == pytest.approx(2 / 3, abs=0.1)
 
 
 def test_a_named_cluster_is_checked_in_place_of_this_machine(write_config):

@@ -36,6 +36,7 @@ class Prepared:
     highest_id: int
     sampled: bool
     chat: bool = False  # Whether any training row went through the chat template.
+    growth: float = 1.0  # The likely training examples in all the data, over those in the sample.
 
 
 def _key(listing: Listing, encoding: str, made_by: object, deadline: float) -> str | None:
@@ -212,8 +213,8 @@ def prepare(
     counts = _counts(parts, noted, recipe, training, validation)
     if sampled := any(part.table.facts["sampled"] for part in parts):
         message = (
-            f"data: sampled the first {notes.counted(counts['rows'])} in the time allowed. Counts, "
-            "findings and estimates cover only those."
+            f"data: sampled the first {notes.counted(counts['rows'])} in the time allowed. Counts "
+            "and findings cover only those; steps and time are scaled up by the files' sizes."
         )
         findings.append(Finding("sampled", "warning", message, "Use --full to read every row."))
     infill = list(encoder.sentinels or ()) if recipe.fim else []
@@ -227,7 +228,13 @@ def prepare(
         highest_id=max([0, *infill, *(part.table.facts["highest_id"] for part in parts)]),
         sampled=sampled,
         chat=any(part.table.facts["chat"] for part in train),
+        growth=_growth(train),
     )
+
+
+def _growth(parts: Sequence[Part]) -> float:
+    whole = sum(len(part.positions) / part.table.facts["share"] for part in parts)
+    return whole / max(1, sum(len(part.positions) for part in parts))
 
 
 def _counts(

@@ -35,6 +35,13 @@ class DataFile:
     name: str  # As findings and `preview` spell it. Its extension says how to read the file.
 
 
+@dataclass
+class Progress:
+    """How many of a file's bytes its rows so far have taken, roughly."""
+
+    bytes_read: float = 0
+
+
 def pieces(read: Callable[[int], str], has_lines: bool) -> Iterator[Text]:
     """A document in pieces, so that its size does not matter."""
     text, first = read(PIECE), True
@@ -60,22 +67,26 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _batches(path: Path, kind: str) -> Iterator[pa.RecordBatch]:
+def _batches(path: Path, kind: str, progress: Progress) -> Iterator[pa.RecordBatch]:
     if kind == "parquet":
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from file.iter_batches(256, use_threads=False)
+            row_bytes = path.stat().st_size / max(1, file.metadata.num_rows)
+            for batch in file.iter_batches(256, use_threads=False):
+                progress.bytes_read += row_bytes * len(batch)
+                yield batch
         return
     with pa.OSFile(str(path)) as file:
         # The file format is the stream format after a padded signature.
         file.seek(8 if file.read(6) == b"ARROW1" else 0)
         for batch in pa.ipc.open_stream(file):
+            progress.bytes_read = file.tell()
             yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
 
 
-def _columnar(path: Path, kind: str) -> Iterator[tuple[int, Any]]:
+def _columnar(path: Path, kind: str, progress: Progress) -> Iterator[tuple[int, Any]]:
     number = 0
     try:
-        for batch in _batches(path, kind):
+        for batch in _batches(path, kind, progress):
             for offset, row in enumerate(batch.to_pylist()):
                 number += 1
                 if batch.nbytes > MAX_RECORD and batch.slice(offset, 1).nbytes > MAX_RECORD:
@@ -98,7 +109,7 @@ def _is_row(line: str, fits: csv_rows.Fits) -> bool:
 
 
 def _text_rows(
-    file: DataFile, encoding: str, fits: csv_rows.Fits, wants_rows: bool | None
+    file: DataFile, encoding: str, fits: csv_rows.Fits, wants_rows: bool | None, progress: Progress
 ) -> Iterator[tuple[int, Any]]:
     with open_text(file.path, file.name, encoding) as stream:
         head = stream.read(1 << 16).lstrip()
@@ -115,13 +126,17 @@ def _text_rows(
             spread = first.startswith("[") and not rest.startswith(('{"', "["))
             array = first.strip() in ("[", "{") or first.rstrip().endswith(",") or spread
             array = array or (suffix(file.name) == ".json" and not rest.startswith("{"))
-            yield from (json_rows.from_values if array else json_rows.from_lines)(stream)
+            rows = (json_rows.from_values if array else json_rows.from_lines)(stream)
         else:
-            yield from csv_rows.rows(stream, fits) if kind else _document(stream)
+            rows = csv_rows.rows(stream, fits) if kind else _document(stream)
+        for number, row in enumerate(rows):
+            if not kind or number % 64 == 0:
+                progress.bytes_read = stream.bytes_read()
+            yield row
 
 
 def read(
-    file: DataFile, encoding: str, fits: csv_rows.Fits, wants_rows: bool | None
+    file: DataFile, encoding: str, fits: csv_rows.Fits, wants_rows: bool | None, progress: Progress
 ) -> Iterator[tuple[int, Any]]:
     """Each row with its line. A fault that ends the file is its last row.
 
@@ -137,8 +152,8 @@ def read(
             )
         kind = KINDS.get(suffix(file.name), "")
         if kind in ("parquet", "arrow"):
-            yield from _columnar(file.path, kind)
+            yield from _columnar(file.path, kind, progress)
         else:
-            yield from _text_rows(file, encoding, fits, wants_rows)
+            yield from _text_rows(file, encoding, fits, wants_rows, progress)
     except RowFault as fault:
         yield 0, fault

@@ -24,11 +24,17 @@ class Row(NamedTuple):
     record: Record
 
 
-def raw_rows(file: readers.DataFile, source: Source, encoding: str) -> Iterator[tuple[int, Any]]:
+def raw_rows(
+    file: readers.DataFile, source: Source, encoding: str, progress: readers.Progress | None = None
+) -> Iterator[tuple[int, Any]]:
     layouts = shapes.layouts(source)
     wants_rows = bool(source.columns) or {"auto": None, "text": False}.get(str(source.format), True)
     return readers.read(
-        file, encoding, lambda names: any(layout.fits(names) for layout in layouts), wants_rows
+        file,
+        encoding,
+        lambda names: any(layout.fits(names) for layout in layouts),
+        wants_rows,
+        progress or readers.Progress(),
     )
 
 
@@ -73,7 +79,7 @@ def _asks_nothing(record: Record) -> bool:
 
 
 class Rows:
-    """Iterate once. Past the deadline it stops and sets `sampled`."""
+    """Iterate once. Past the deadline it stops, and sets `sampled` and the `share` it has read."""
 
     def __init__(self, listing: Listing, encoding: str, deadline: float = math.inf) -> None:
         self._listing = listing
@@ -82,12 +88,14 @@ class Rows:
         self.notes = notes.Notes()
         self.count = 0
         self.sampled = listing.partial
+        self.share = 1.0
 
     def __iter__(self) -> Iterator[Row]:
         for number, file in enumerate(self._listing.files):
-            for line, record in self._records(number, file):
+            progress = readers.Progress()
+            for line, record in self._records(number, file, progress):
                 if self.count and time.monotonic() > self._deadline:
-                    self.sampled = True
+                    self.sampled, self.share = True, self._share(number, progress)
                     return
                 self.count += not isinstance(record, Text) or record.first
                 if isinstance(record, RowFault):
@@ -99,8 +107,14 @@ class Rows:
                         self.notes.add("empty-prompts", number, line)
                     yield Row(number, line, record)
 
-    def _records(self, number: int, file: readers.DataFile) -> Iterator[tuple[int, Any]]:
-        raw = raw_rows(file, self._listing.source, self._encoding)
+    def _share(self, number: int, progress: readers.Progress) -> float:
+        sizes = [f.path.stat().st_size if f.path.exists() else 0 for f in self._listing.files]
+        return max(1, sum(sizes[:number]) + progress.bytes_read) / max(1, sum(sizes))
+
+    def _records(
+        self, number: int, file: readers.DataFile, progress: readers.Progress
+    ) -> Iterator[tuple[int, Any]]:
+        raw = raw_rows(file, self._listing.source, self._encoding, progress)
         head = _peek(raw)
         layout = None
         if mappings := [(line, row) for line, row in head if isinstance(row, dict) and row]:

@@ -18,11 +18,11 @@ from tuneline.data.records import RowFault
 
 MAX_RECORD = 32_000_000  # Characters.
 
-DECOMPRESS: dict[str, Callable[[Path], Any]] = {
+DECOMPRESS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path: pa.input_stream(str(path), "zstd"),
+    ".zst": lambda file: pa.input_stream(file, "zstd"),
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -44,7 +44,8 @@ def too_large(line: int = 0) -> RowFault:
 class Stream:
     """Text with every line break as \\n. `line` is the line that the next read starts on."""
 
-    def __init__(self, text: IO[str], encoding: str) -> None:
+    def __init__(self, text: IO[str], encoding: str, bytes_read: Callable[[], int]) -> None:
+        self.bytes_read = bytes_read  # Of the file as it is stored, compressed or not.
         self._text = text
         self._encoding = encoding
         self.line = 1
@@ -77,13 +78,15 @@ class Stream:
 @contextmanager
 def open_text(path: Path, name: str, encoding: str) -> Iterator[Stream]:
     """Raises RowFault for a file that cannot be read to its end."""
-    decompress = DECOMPRESS.get(PurePath(name.lower()).suffix)
+    decompress = DECOMPRESS.get(PurePath(name.lower()).suffix, lambda file: file)
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
-        binary = decompress(path) if decompress else open(path, "rb")
         # Bytes that do not decode are let through, so that the fault can name their line.
-        with io.TextIOWrapper(binary, codec, errors="surrogateescape") as text:
-            stream = Stream(text, encoding)
+        with (
+            open(path, "rb") as file,
+            io.TextIOWrapper(decompress(file), codec, errors="surrogateescape") as text,
+        ):
+            stream = Stream(text, encoding, file.tell)
             try:
                 yield stream
             except UnicodeError:

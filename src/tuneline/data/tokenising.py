@@ -60,6 +60,7 @@ class Tokenising:
         return {
             "rows": self._rows.count,
             "sampled": self._rows.sampled,
+            "share": self._rows.share,
             "notes": self._rows.notes.to_json(),
             "stops": self._stops.most_common(),
             "longest": self._longest,

@@ -28,6 +28,7 @@ class Work:
         examples = train.batch_tokens / mean if train.batch_tokens else train.batch_size
         examples = max(1, min(examples, len(lengths)))
         steps = Order(prepared.train, train).total_steps
+        steps = steps if train.steps else round(steps * prepared.growth)
         parts = filter(None, (prepared.train, prepared.validation))
         longest = max(int(part.lengths.max()) for part in parts)
         return cls(steps, round(examples), round(examples * mean), longest)
