@@ -80,7 +80,8 @@ def test_the_page_of_commands_lists_each_with_exactly_its_options():
 def test_every_yaml_block_is_a_config_or_a_profile(page):
     for values in configs(page):
         if values.keys() & {"extends", "offline"}:
-            Profile.model_validate({k: v for k, v in values.items() if k != "extends"})
+            values.pop("extends", None)
+            Profile.model_validate({"name": "the file's", **values})
         else:
             smallest = {"name": "x", "model": {"base": "x"}, "data": {"train": "x"}}
             assert cells(validate(smallest | values))

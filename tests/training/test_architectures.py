@@ -94,7 +94,16 @@ def test_the_plain_path_and_activation_checkpointing_give_the_same_gradient():
 
 def test_the_head_gives_the_same_gradient_in_many_chunks(monkeypatch):
     monkeypatch.setattr("tuneline.training.loss.CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr("tuneline.training.loss.CACHED_LOGITS", 1)
     model, examples = build("phi"), reference.examples(lengths=(200, 190, 180, 170))
+    found = reference.through(tuned(model), examples, 1000)
+    reference.assert_same(found, reference.loss_and_gradients(model, examples))
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 20})])
+def test_attention_gives_the_same_gradient_in_many_blocks(monkeypatch, kind, settings):
+    monkeypatch.setattr("tuneline.training.attention.BLOCK", 18)
+    model, examples = build(kind, **settings), reference.examples()
     found = reference.through(tuned(model), examples, 1000)
     reference.assert_same(found, reference.loss_and_gradients(model, examples))
 

@@ -11,14 +11,17 @@ from transformers import AttentionInterface
 from tuneline.training.batches import Layout
 
 NAME = "tuneline"
-BLOCK = 96  # Queries scored at once. Scores are never kept, so memory is linear in length.
+# Queries scored at once, and a third as many in a long example, whose scores would outgrow the
+# cache. Scores are never kept, so memory is linear in length.
+BLOCK = 288
 
 
 def _blocks(query_ends: Tensor, key_ends: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
     """Runs of queries, each with the keys that its last query and its first can see."""
     queries, keys = query_ends.tolist(), key_ends.tolist()
     for start, stop, first_key, last_key in zip(queries, queries[1:], keys, keys[1:], strict=False):
-        count = -(-(stop - start) // BLOCK)
+        most = BLOCK if last_key - first_key <= 2 * BLOCK else BLOCK // 3
+        count = -(-(stop - start) // most)
         edges = [start + (stop - start) * n // count for n in range(count + 1)]
         for low, high in zip(edges, edges[1:], strict=False):
             end = last_key - (stop - high)
@@ -27,8 +30,8 @@ def _blocks(query_ends: Tensor, key_ends: Tensor, window: int) -> Iterator[tuple
 
 
 @cache
-def _future(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((BLOCK, BLOCK), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
+def _future(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((size, size), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
 
 
 def _weights(q: Tensor, k: Tensor, window: int, softcap: float) -> tuple[Tensor, Tensor | None]:
@@ -39,7 +42,7 @@ def _weights(q: Tensor, k: Tensor, window: int, softcap: float) -> tuple[Tensor,
         slope = 1 - scores.div_(softcap).tanh_().square()
         scores.mul_(softcap)
     grid, keys = scores.view(heads, queries, group, -1), k.shape[1]
-    grid[..., -queries:].add_(_future(q.dtype, q.device)[:queries, :, :queries])
+    grid[..., -queries:].add_(_future(BLOCK, q.dtype, q.device)[:queries, :, :queries])
     if window and keys > window:
         too_old = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
         grid.masked_fill_(too_old.tril(keys - queries - window)[:, None], -torch.inf)

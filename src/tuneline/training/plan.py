@@ -8,12 +8,12 @@ from tuneline.training.memory import RUNTIME, Shape, estimate
 
 SMALLEST_PACK = 64
 # Larger packs than these cost memory and are no faster.
-LARGEST_PACK = {"cpu": 768, "mps": 2048, "cuda": 32_768}
+LARGEST_PACK = {"cpu": 1024, "mps": 2048, "cuda": 32_768}
 HEADROOM = 0.85
 
 # What compiling saves for each token, layer and hidden unit, and what it costs from a cold cache.
-SAVED_SECONDS = {"cpu": 4e-8, "cuda": 1.5e-10}
-COMPILE_SECONDS = 120
+SAVED_SECONDS = {"cpu": 1.5e-8, "cuda": 1.5e-10}
+COMPILE_SECONDS = 60
 
 
 @dataclass(frozen=True)
