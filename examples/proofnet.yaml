@@ -11,6 +11,6 @@ data:
   columns: {prompt: nl_statement, completion: formal_statement}
   separator: "{eos}"
 train:
-  epochs: 1
-  batch_size: 4
-  learning_rate: 2e-4
+  epochs: 5
+  batch_size: 8
+  learning_rate: 5e-4

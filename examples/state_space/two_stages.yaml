@@ -3,7 +3,7 @@
 # library; for another copy of it, add: 'stages.code.data.train=/path/to/lib/python3.11/*.py'
 #
 #   tuneline run examples/state_space/two_stages.yaml
-#   tuneline generate examples/state_space/two_stages.yaml --prefix 'def __init__(' --suffix '):'
+#   tuneline generate examples/state_space/two_stages.yaml --prefix 'def ' --suffix '):' --temperature 1
 model:
   class: gated_ssm.py:GatedSSM
   tokenizer: bytes  # One token for each byte. The sentinels are added to it.

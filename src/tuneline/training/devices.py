@@ -80,12 +80,34 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def _trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class HeapWatch:
+    """Kept memory splits into holes over many steps. Give them back when they grow too many."""
+
+    MOST_GROWTH = 1.15
+
+    def __init__(self) -> None:
+        self._needed = 0  # The most that one step has left resident in a heap without old holes.
+        self._fresh = True
+
+    def after_step(self) -> None:
+        resident = psutil.Process().memory_info().rss
+        if self._fresh:
+            self._needed, self._fresh = max(self._needed, resident), False
+        elif resident > self.MOST_GROWTH * self._needed:
+            _trim_heap()
+            self._fresh = True
+
+
 def release_memory() -> None:
     """Give back what training held, so that the export does not come on top of it."""
     gc.collect()  # The layers' replaced forwards form cycles with their model.
     torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    _trim_heap()
 
 
 def claim(train: Train, hardware: Hardware) -> torch.device:

@@ -33,7 +33,7 @@ class Loop:
 
     def run(self) -> None:
         """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
-        at, journal = self.at, self.journal
+        at, journal, heap = self.at, self.journal, devices.HeapWatch()
         if not self.finished():
             self.tuner.apply()
         while True:
@@ -47,6 +47,7 @@ class Loop:
             if stop:
                 raise Paused(f"Paused after step {at.step}.", "Run the same command to continue.")
             self.step()
+            heap.after_step()
         self.prove_finite()
         journal.save(at, wait=True, optimizer=False)
 
