@@ -15,6 +15,7 @@ from tuneline.models import description, reloading
 from tuneline.models.base import Base
 from tuneline.models.lora import ADAPTER, Adapter, adapt, untie_targets
 from tuneline.models.portable import make_portable, read_json, write_json
+from tuneline.models.rounding import rounded
 from tuneline.models.saving import saved_tensors, stored_form
 from tuneline.models.shards import write_shards, write_tensors
 from tuneline.models.skeleton import name_of, named_tensors, tables
@@ -77,6 +78,8 @@ def _write_model(start: Start, values: Mapping[str, Tensor], folder: Path) -> No
 
     def noted(name: str) -> Tensor:
         value = values[name]
+        if (value.dtype, dtypes[name]) == (torch.float32, torch.bfloat16):
+            value = rounded(value)
         written[name] = reloading.digest(
             value.to(dtypes[name]) if value.is_floating_point() else value
         )

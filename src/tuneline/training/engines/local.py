@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tuneline.checkpoints.pieces import Piece
 from tuneline.config.train import Train
 from tuneline.models.load import load_model
+from tuneline.models.rounding import round_into, rounded
 from tuneline.training.batches import Batch
 from tuneline.training.engines import optimizers
 from tuneline.training.engines.engine import Setup
@@ -52,7 +53,7 @@ class Local:
             self.masters[name] = parameter
             if setup.dtype != torch.float32 and not any(part in name for part in strict):
                 master = self.masters[name] = nn.Parameter(parameter.data)
-                parameter.data = master.data.to(setup.dtype)
+                parameter.data = rounded(master)
                 # Allocated in each step, the sums would lie among activations and split the heap.
                 room = torch.empty_like(master.data) if master.is_cpu else None
                 parameter.register_post_accumulate_grad_hook(partial(_hand_over, master, room))
@@ -92,10 +93,9 @@ class Local:
         self.optimizer.zero_grad()
         self.objective.zero_grad()
 
-    @torch.no_grad()
     def _refresh(self) -> None:
-        if self._copies:
-            torch._foreach_copy_(*map(list, zip(*self._copies, strict=True)))
+        for working, master in self._copies:
+            round_into(working, master)
 
     def pieces(self, optimizer: bool) -> list[Piece]:
         model = self.objective.model
