@@ -9,6 +9,7 @@ from tuneline.errors import TunelineError
 from tuneline.models import description, reloading, shards
 from tuneline.models.base import open_base
 from tuneline.models.export import export_model
+from tuneline.models.rounding import rounded
 from tuneline.models.saving import write_weights
 
 
@@ -81,7 +82,9 @@ def test_the_type_is_the_bases_unless_asked_for_or_from_scratch(tmp_path, settin
     mixed = {k: v if "norm" in k else v.bfloat16() for k, v in weights(folder).items()}
     save_file(mixed, folder / "model.safetensors")
     model = train_and_export(config_for(folder, **settings), final)
-    assert torch.equal(weights(final)["lm_head.weight"], model.lm_head.weight.to(dtype))
+    head = model.lm_head.weight
+    expected = rounded(head) if dtype == torch.bfloat16 else head.to(dtype)
+    assert torch.equal(weights(final)["lm_head.weight"], expected)
     assert weights(final)["model.norm.weight"].dtype == norms
     assert transformers.AutoModelForCausalLM.from_pretrained(final).dtype == dtype
 

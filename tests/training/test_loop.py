@@ -109,6 +109,26 @@ def test_bf16_follows_the_fp32_curve_for_thirty_steps(write_config):
     assert lower != exact
 
 
+def test_a_base_published_in_bf16_learns_from_updates_of_under_half_a_unit(
+    write_config, tiny_llama, tmp_path
+):
+    base = shutil.copytree(tiny_llama, tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(base).bfloat16().save_pretrained(base)
+    train = {"steps": 2, "batch_size": 24, "learning_rate": 2e-5, "schedule": "constant"}
+    path = write_config(model={"base": str(base)}, train=train | {"warmup": 0})
+    exact, lower = (run(path, f"name={p}", f"train.precision={p}") for p in ("fp32", "bf16"))
+    gains = [np.subtract(*column(folder, "loss")) for folder in (lower, exact)]
+    assert gains[0] == pytest.approx(gains[1], rel=0.15)
+
+    run(path, "name=whole", "export.dtype=fp32")
+    start, whole, halved = (
+        torch.cat([t.float().flatten() for t in load_file(folder / "model.safetensors").values()])
+        for folder in (base, tmp_path / "runs/whole/model", exact / "model")
+    )
+    kept = (halved - start) @ (whole - start) / (whole - start).square().sum()
+    assert kept == pytest.approx(1, abs=0.05)
+
+
 def test_updates_too_small_for_bf16_still_add_up(write_config, tiny_llama):
     path = write_config(train={"precision": "bf16", "learning_rate": 1e-5})
     trained = load_file(run(path) / "model" / "model.safetensors")["model.norm.weight"]

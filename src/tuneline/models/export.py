@@ -74,11 +74,13 @@ def _write_model(start: Start, values: Mapping[str, Tensor], folder: Path) -> No
     dtype, dtypes = _dtypes(start)
     if start.stored.shapes:
         start.model._weight_conversions = start.layout.transforms
+    state = start.model.state_dict(keep_vars=True)
     written: dict[str, int] = {}
 
     def noted(name: str) -> Tensor:
         value = values[name]
-        if (value.dtype, dtypes[name]) == (torch.float32, torch.bfloat16):
+        began = start.stored_shape(state[name]).dtype if state[name] in start.sources else None
+        if value.dtype == torch.float32 and began == dtypes[name] == torch.bfloat16:
             value = rounded(value)
         written[name] = reloading.digest(
             value.to(dtypes[name]) if value.is_floating_point() else value
