@@ -33,6 +33,7 @@ def test_paths_are_relative_to_where_they_were_written(load, tmp_path, monkeypat
     assert config.model.base == "maker/base"
     assert config.data.train == str(tmp_path / "configs/rows.jsonl")
     assert config.data.validation == str(tmp_path / "held.csv")
+    assert load(LEAST, 'data.validation="0.1"').data.validation == 0.1
     assert config.model.chat_template == "/home/me/t.jinja"
     assert load(LEAST + "output: $SCRATCH/out").output == "/scratch/out"
     assert "$NOWHERE is not set" in refusal(load, LEAST + "output: $NOWHERE/out")

@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import io
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
@@ -76,6 +77,11 @@ class Data(Section):
     """What data that spells a special token becomes. `auto`: text in chat and FIM, else tokens."""
     encoding: str = "utf-8"
     """Encoding of text files."""
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _quoted_fraction(cls, value: Any) -> Any:
+        return float(value) if isinstance(value, str) and re.fullmatch(r"0?\.\d+", value) else value
 
     @field_validator("train", "validation")
     @classmethod

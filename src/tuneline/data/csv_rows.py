@@ -49,8 +49,9 @@ def _find_header(lines: list[str], fits: Fits) -> _Header | None:
             # Among rows that fit, a title of one word loses to a header with more columns.
             rank = (True, len(cells), -line) if fits(names) else (False, widths[len(cells)], -line)
             if best is None or rank > best_rank:
-                later = (cell for _, row in rows[position:] for cell in row[1:] if cell)
-                padded = len(cells) > 1 and all(cell.startswith(" ") for cell in later)
+                # Some writers put no space before a quoted cell.
+                later = [c[0] == " " for _, row in rows[position:] for c in row[1:] if c]
+                padded = all(c.startswith(" ") for c in cells[1:]) and 2 * sum(later) > len(later)
                 best, best_rank = _Header(delimiter, line, names, padded), rank
     return best
 
