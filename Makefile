@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+SPEED := $(BIN)/python benchmarks/speed.py --data "$(DATA)"
+SHORT_LIST := tuneline,trl-fastest
 QUESTION := What does tuneline do when my job is killed?
 
 .PHONY: setup demo lint test test-fast docs bench
@@ -40,6 +42,19 @@ test: lint
 
 test-fast: lint
 	$(PYTEST) -m "not slow"
+
+# Every figure in docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
+bench: setup
+	$(if $(DATA),,$(error Name the folder of data: make bench DATA=FOLDER))
+	$(SPEED) gsm8k --steps 7 --skip 2
+	$(SPEED) tools lora proofnet text-2048 --steps 3 --contenders $(SHORT_LIST)
+	$(SPEED) text-204 text-4096 --steps 3 --contenders tuneline
+	$(BIN)/python benchmarks/precision.py --data "$(DATA)"
+	$(BIN)/python benchmarks/memory_estimate.py --data "$(DATA)"/gsm8k_train*.jsonl
+	$(BIN)/python benchmarks/preparation.py speed
+	$(BIN)/python benchmarks/preparation.py scale
+	$(BIN)/python benchmarks/save_stall.py
+	$(BIN)/python benchmarks/watching.py
 
 # The pages and the JSON Schema that are made from tables in the code.
 docs: setup
