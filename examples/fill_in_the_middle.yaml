@@ -2,7 +2,7 @@
 # For another copy of it, add: 'data.train=/path/to/lib/python3.11/*.py'
 #
 #   tuneline run examples/fill_in_the_middle.yaml
-#   tuneline generate examples/fill_in_the_middle.yaml --prefix 'def __init__(' --suffix '):'
+#   tuneline generate examples/fill_in_the_middle.yaml --prefix 'def ' --suffix '):' --temperature 1
 model:
   base: distilbert/distilgpt2  # It has no sentinels, so four are added.
 data:

@@ -11,7 +11,7 @@ data:
   train: downloads/input.txt
   validation: 0.01
 train:
-  steps: 150
+  steps: 400
   batch_size: 8
-  learning_rate: 5e-3
-  validate_every: 50
+  learning_rate: 2e-3
+  validate_every: 100

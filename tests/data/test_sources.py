@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -69,11 +70,7 @@ SAVED = {
     "semicolons.csv": table(";"),
     "excel.csv": "\ufeffsep=;\r\n" + table(";").replace("\n", "\r\n"),
     "header.csv": table(header=(" PROMPT", "Completion ")),
-    "spaced.csv": table()
-    .replace(",0", ", 0")
-    .replace(",2", ", 2")
-    .replace(",1", ", 1")
-    .replace(",c", ", c"),
+    "spaced.csv": re.sub(r",(?=[\dc])", ", ", table()),
     "title.csv": "Questions, second draft\n,\n\n" + table(),
     "blank-rows.csv": table().replace("007\n", "007\n,\n\n") + ",\n",
     "padded-columns.csv": table().replace("007\n", "007,,\n").replace("tion\n", "tion,,\n"),
