@@ -3,7 +3,6 @@ BIN := .venv/bin
 EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SPEED := $(BIN)/python benchmarks/speed.py --data "$(DATA)"
-SHORT_LIST := tuneline,trl-fastest
 QUESTION := What does tuneline do when my job is killed?
 
 .PHONY: setup demo lint test test-fast docs bench
@@ -46,8 +45,9 @@ test-fast: lint
 # Every figure in docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
 bench: setup
 	$(if $(DATA),,$(error Name the folder of data: make bench DATA=FOLDER))
-	$(SPEED) gsm8k --steps 7 --skip 2
-	$(SPEED) tools lora proofnet text-2048 --steps 3 --contenders $(SHORT_LIST)
+	$(SPEED) gsm8k
+	$(SPEED) tools proofnet lora --steps 3 --contenders tuneline,trl-fastest
+	$(SPEED) text-2048 --steps 3 --contenders tuneline,trl-allocator
 	$(SPEED) text-204 text-4096 --steps 3 --contenders tuneline
 	$(BIN)/python benchmarks/precision.py --data "$(DATA)"
 	$(BIN)/python benchmarks/memory_estimate.py --data "$(DATA)"/gsm8k_train*.jsonl
