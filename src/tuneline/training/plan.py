@@ -12,7 +12,7 @@ LARGEST_PACK = {"cpu": 1024, "mps": 2048, "cuda": 32_768}
 HEADROOM = 0.85
 
 # What compiling saves for each token, layer and hidden unit, and what it costs from a cold cache.
-SAVED_SECONDS = {"cpu": 1.5e-8, "cuda": 1.5e-10}
+SAVED_SECONDS = {"cpu": 3e-8, "cuda": 1.5e-10}
 COMPILE_SECONDS = 60
 
 
