@@ -48,10 +48,10 @@ bench: setup
 	$(SPEED) gsm8k
 	$(SPEED) tools proofnet lora --steps 3 --contenders tuneline,trl-fastest
 	$(SPEED) text-2048 --steps 3 --contenders tuneline,trl-allocator
-	$(SPEED) text-204 text-4096 --steps 3 --contenders tuneline
+	$(SPEED) text-4096 --steps 2 --contenders tuneline
 	$(BIN)/python benchmarks/precision.py --data "$(DATA)"
 	$(BIN)/python benchmarks/memory_estimate.py --data "$(DATA)"/gsm8k_train*.jsonl
-	$(BIN)/python benchmarks/preparation.py speed
+	$(BIN)/python benchmarks/preparation.py speed --rows 5000
 	$(BIN)/python benchmarks/preparation.py scale
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/watching.py

@@ -103,7 +103,7 @@ WORKLOADS = {
     "tools": tools,
     "lora": lora,
     "proofnet": proofnet,
-    **{f"text-{length}": text(length) for length in (204, 1024, 2048, 4096)},
+    **{f"text-{length}": text(length) for length in (2048, 4096)},
     "llama-1b": random_llama(
         128_254,
         hidden_size=2048,
