@@ -38,6 +38,11 @@ class Prepared:
     chat: bool = False  # Whether any training row went through the chat template.
     growth: float = 1.0  # The likely training examples in all the data, over those in the sample.
 
+    @property
+    def longest(self) -> int:
+        parts = (self.train, self.validation)
+        return max(int(examples.lengths.max()) for examples in parts if examples is not None)
+
 
 def _key(listing: Listing, encoding: str, made_by: object, deadline: float) -> str | None:
     """A hash of all that decides the table, or None if the files cannot be hashed in time."""

@@ -29,9 +29,7 @@ class Work:
         examples = max(1, min(examples, len(lengths)))
         steps = Order(prepared.train, train).total_steps
         steps = steps if train.steps else round(steps * prepared.growth)
-        parts = filter(None, (prepared.train, prepared.validation))
-        longest = max(int(part.lengths.max()) for part in parts)
-        return cls(steps, round(examples), round(examples * mean), longest)
+        return cls(steps, round(examples), round(examples * mean), prepared.longest)
 
 
 def validation_findings(config: Config, stage: Stage) -> Iterator[Finding]:

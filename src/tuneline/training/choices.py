@@ -36,11 +36,6 @@ class Choices:
         return Tuning(tuple(self.recorded["parts"]), Squash(**self.recorded["squash"]))
 
 
-def longest(data: Prepared) -> int:
-    parts = (data.train, data.validation)
-    return max(int(examples.lengths.max()) for examples in parts if examples is not None)
-
-
 def _for_the_run(
     config: Config, base: Base, hardware: Hardware, length: int, kept: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -63,13 +58,14 @@ def settle(
     orders: Mapping[str, Order],
     kept: Mapping[str, Any],
 ) -> Choices:
-    recorded = _for_the_run(config, base, hardware, max(map(longest, prepared.values())), kept)
+    longest = max(data.longest for data in prepared.values())
+    recorded = _for_the_run(config, base, hardware, longest, kept)
     shape, precision = memory.Shape.of(empty_model(config, base)), recorded["precision"]
 
     def planned(stage: Stage) -> Plan:
         data, train = prepared[stage.name], stage.train.model_copy(update={"precision": precision})
         tokens = train.batch_tokens or int(train.batch_size * data.train.lengths.mean())
-        fresh = plan(shape, train, hardware, longest(data), tokens, orders[stage.name].total_steps)
+        fresh = plan(shape, train, hardware, data.longest, tokens, orders[stage.name].total_steps)
         chosen = record.kept_plan(recorded, stage, fresh)
         # ZeRO-3 swaps weights in and out in hooks inside each layer, which no compiler follows.
         swapped = train.parallel == "zero3" and hardware.processes(train) > 1

@@ -104,7 +104,7 @@ class HeapWatch:
 
 
 def release_memory() -> None:
-    """Give back what training held, so that the export does not come on top of it."""
+    """Give back what training has let go, so that what follows does not come on top of it."""
     gc.collect()  # The layers' replaced forwards form cycles with their model.
     torch.cuda.empty_cache()
     _trim_heap()

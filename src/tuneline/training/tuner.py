@@ -1,6 +1,5 @@
 """Put a stage's plan into effect, record it, and shrink it when memory runs out."""
 
-import gc
 import logging
 from dataclasses import dataclass, replace
 
@@ -55,5 +54,4 @@ class Tuner:
         log.warning(message)
         self.engine.discard()
         self.engine.objective.checkpointing = plan.checkpointing
-        gc.collect()
-        torch.cuda.empty_cache()
+        devices.release_memory()

@@ -86,9 +86,7 @@ def train(config: Config, run: RunFolder, confirm: Callable[[], None]) -> None:
             elif not at.step and (earlier := earlier_stage(config)):
                 _restore(engine, earlier, optimizer=False)
             data = prepared[stage.name]
-            tuner = Tuner(
-                run, stage, setup, engine, chosen.plans[stage.name], choices.longest(data)
-            )
+            tuner = Tuner(run, stage, setup, engine, chosen.plans[stage.name], data.longest)
             Loop(stage, data, orders[stage.name], engine, tuner, journal, at).run()
             if shown:
                 shown.total = record.keep_ends(run, {**at.ends, at.stage: at.step})
