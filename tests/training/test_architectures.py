@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from tests.training import reference
+from tuneline.models.lora import TrainedRows
 from tuneline.training import probe
 from tuneline.training.objective import Objective, Tuning
 
@@ -29,7 +30,7 @@ LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_
 MODELS = {
     "llama": ({}, ALL),
     "qwen3": ({"head_dim": 16}, ALL),
-    "gpt2": ({}, ALL | {"gelu"}),
+    "gpt2": ({}, ALL | {"gelu", "dropout"}),
     "phi": ({}, ALL | {"gelu"}),
     "mistral": ({"sliding_window": 20}, ALL),
     "gemma2": (
@@ -100,6 +101,23 @@ def test_the_head_gives_the_same_gradient_in_many_chunks(monkeypatch):
     reference.assert_same(found, reference.loss_and_gradients(model, examples))
 
 
+@pytest.mark.parametrize(("kind", "tied"), [("llama", True), ("phi", False)])
+def test_an_adapters_trained_rows_get_the_plain_gradient_from_the_head(monkeypatch, kind, tied):
+    monkeypatch.setattr("tuneline.training.loss.CHUNK_LOGITS", {"cpu": 1})
+    model = build(kind, tie_word_embeddings=tied).requires_grad_(False)
+    examples = reference.examples(lengths=(200, 190, 180))
+    ids = torch.tensor(examples[0].input_ids[examples[0].trained][:9]).unique()
+    rows = [torch.nn.Parameter(torch.randn(len(ids), 32)) for _ in range(2 - tied)]
+    model.model.embed_tokens = TrainedRows(model.model.embed_tokens, rows[0], ids)
+    model.lm_head = TrainedRows(model.lm_head, rows[-1], ids)
+    if not tied:
+        model.lm_head.table.bias.normal_()
+    objective = Objective(copy.deepcopy(model), Tuning(("head", "packing"))).eval()
+    monkeypatch.delattr("tuneline.training.loss.plain_loss")  # The slow way round.
+    found = reference.through(objective, examples, 1000)
+    reference.assert_same(found, reference.loss_and_gradients(model, examples))
+
+
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 20})])
 def test_attention_gives_the_same_gradient_in_many_blocks(monkeypatch, kind, settings):
     monkeypatch.setattr("tuneline.training.attention.BLOCK", 18)
@@ -127,7 +145,7 @@ def test_seq2seq_batches_match_one_example_at_a_time():
     model = build("t5", AutoModelForSeq2SeqLM, d_ff=48, d_kv=8, decoder_start_token_id=0)
     examples = [replace(e, target_ids=e.input_ids[e.trained]) for e in reference.examples()]
     objective = tuned(model)
-    assert set(objective.tuning.parts) == PADDED
+    assert set(objective.tuning.parts) == PADDED | {"dropout"}
     found = reference.through(objective, examples, 200)
     reference.assert_same(found, reference.loss_and_gradients(model, examples))
 

@@ -42,6 +42,7 @@ CASES = {
     "no_compiler": {"train": {"steps": 2, "compile": True}},
 }
 BF16 = {"train": {"precision": "bf16", "learning_rate": 1e-5, "steps": 3, "warmup": 0}}
+TIED_BF16 = merge(BF16, {"model": {"base": "gpt2"}})
 DROPOUT = {"model": {"overrides": {"attention_dropout": 0.2}}, "train": {"batch_size": 7}}
 
 
@@ -107,6 +108,7 @@ def train_all(root, jobs):
 
 
 def jobs_on_two():
+    yield Job("tied_bf16-ddp", TIED_BF16)
     for engine in ENGINES:
         yield from (Job(f"{case}-{engine}", CASES[case], engine) for case in CASES)
         yield Job(f"bf16-{engine}", BF16, engine)
@@ -130,6 +132,7 @@ def jobs_on_three():
 
 def jobs_on_one():
     yield from (Job(name, settings) for name, settings in (CASES | {"bf16": BF16}).items())
+    yield Job("tied_bf16", TIED_BF16)
     yield from (Job(f"one-{e}", CASES["uneven"], e, copy_of=f"paused-{e}") for e in ENGINES)
 
 
@@ -219,6 +222,10 @@ def test_a_signal_to_one_rank_pauses_all_and_the_resume_is_exact(runs, engine, c
     record = RunFolder(runs.root / f"{case}-resumed-{engine}").record()
     assert [start["step"] for start in record["starts"]] == [0, 3]
     runs.assert_same(f"{case}-resumed-{engine}", f"{case}-{engine}")
+
+
+def test_ddp_sums_the_rows_of_a_tied_embedding_in_bf16(runs):
+    assert runs.curve("tied_bf16-ddp") == pytest.approx(runs.curve("tied_bf16"), rel=5e-3)
 
 
 def test_the_resume_is_exact_on_three_ranks(runs):

@@ -109,6 +109,25 @@ def test_bf16_follows_the_fp32_curve_for_thirty_steps(write_config):
     assert lower != exact
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_bf16_sums_the_tables_gradients_over_passes_as_transformers_does(
+    write_config, tmp_path, monkeypatch, tied
+):
+    tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
+    train = {"steps": 2, "micro_tokens": 60, "precision": "bf16", "learning_rate": 1e-12}
+    path, found, update = write_config(model={"base": "./base"}, train=train), {}, Local.update
+
+    def note(engine, *arguments):
+        found.update({name: master.grad.clone() for name, master in engine.masters.items()})
+        update(engine, *arguments)
+
+    monkeypatch.setattr(Local, "update", note)
+    loss, config = column(run(path), "loss")[-1], load_config(path)
+    order = Order(open_base(config).prepare(config.all_stages()[0]).train, config.train)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    reference.assert_same((loss, found), reference.loss_and_gradients(model, order.step(2)), 0.03)
+
+
 def test_a_base_published_in_bf16_learns_from_updates_of_under_half_a_unit(
     write_config, tiny_llama, tmp_path
 ):
@@ -273,15 +292,21 @@ def test_the_decay_is_transformers_own(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "model"),
+    [
+        ("cpu", {"overrides": {"attention_dropout": 0.2}, "lora": {"rank": 4, "dropout": 0.1}}),
+        ("cpu", {"base": "./gpt2"}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"lora": {"rank": 4}}, marks=pytest.mark.gpu),
+    ],
+)
 def test_compiled_layers_follow_eager_ones_and_resume_exactly(
-    write_config, pause_each_step, device
+    write_config, pause_each_step, tmp_path, device, model
 ):
+    tiny.save_model(tmp_path / "gpt2", "gpt2")
     settings = {"steps": 3, "micro_tokens": 90, "device": device, "deterministic": True}
-    path = write_config(
-        model={"overrides": {"attention_dropout": 0.2 * (device == "cpu")}},
-        train=settings | {"precision": "auto"},
-    )
+    path = write_config(model=model, train=settings | {"precision": "auto"})
     torch._dynamo.reset()
     counts = torch._dynamo.utils.counters["stats"]
     counts.clear()

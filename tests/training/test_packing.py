@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,7 +38,7 @@ def test_every_target_is_predicted_once_from_its_own_context(examples, limit, sh
             batch = batches.flat(group, share=share, last_token=False)
             ids, positions = (batch.inputs[name][0] for name in ("input_ids", "position_ids"))
             assert len(ids) <= limit or len(group) == 1
-            queries, ends, keys, _ = batch.layout
+            queries, ends, keys, *_ = batch.layout
             for row, label in zip(batch.rows.tolist(), batch.labels.tolist(), strict=True):
                 owner = int(torch.searchsorted(queries, row, right=True)) - 1
                 seen = keys[ends[owner] : ends[owner + 1] - (queries[owner + 1] - 1 - row)]
@@ -75,15 +76,23 @@ def test_a_common_prefix_is_computed_once():
     assert batches.flat(group, share=True, last_token=False).inputs["input_ids"].shape == (1, 108)
 
 
-def test_attention_with_dropout_has_the_gradient_of_what_it_computed():
+@pytest.mark.parametrize("length", [30, 500, 5000])
+def test_attention_keeps_a_bounded_number_of_weights_for_each_token(length):
+    ids, trained = np.arange(length + 1), np.arange(length + 1) > 0
+    example = Example(input_ids=ids, trained=trained, source="x", target_ids=None)
+    kept = batches.flat([example], share=False, last_token=False).layout.kept_weights
+    assert kept == {30: 30 * 30, 500: 500 * 256, 5000: 2}[length]
+
+
+@pytest.mark.parametrize("keep", [0, 1000, 10**6])  # Neither example's weights, one's, both.
+def test_attention_with_dropout_has_the_gradient_of_what_it_computed(keep):
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 150, 2, 4), torch.randn(2, 150, 4), torch.randn(2, 150, 4)
     ends = torch.tensor([0, 140, 150])
 
     def f(*inputs):
-        return (
-            attention.attend(*inputs, ends, ends, torch.tensor(5), 0, 0.0, 0.3).double().sin().sum()
-        )
+        out, _ = attention.attend(*inputs, ends, ends, torch.tensor(5), 0, 0.0, 0.3, keep)
+        return out.double().sin().sum()
 
     inputs = [t.requires_grad_() for t in (q, k, v)]
     gradients = torch.autograd.grad(f(*inputs), inputs)

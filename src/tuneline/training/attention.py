@@ -1,5 +1,6 @@
 """Causal attention inside each example of a flat pack, plugged into transformers' models."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -9,14 +10,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tuneline.training.batches import Layout
+from tuneline.training.dropout import masks, new_seed
 
 NAME = "tuneline"
-# Queries scored at once, and a third as many in a long example, whose scores would outgrow the
-# cache. Scores are never kept, so memory is linear in length.
+# Queries scored at once, and a third as many in a long example, whose scores outgrow the cache.
 BLOCK = 288
 
+Block = tuple[slice, slice]
 
-def _blocks(query_ends: Tensor, key_ends: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
+
+def _blocks(query_ends: Tensor, key_ends: Tensor, window: int) -> Iterator[Block]:
     """Runs of queries, each with the keys that its last query and its first can see."""
     queries, keys = query_ends.tolist(), key_ends.tolist()
     for start, stop, first_key, last_key in zip(queries, queries[1:], keys, keys[1:], strict=False):
@@ -34,8 +37,20 @@ def _future(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((size, size), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
 
 
-def _weights(q: Tensor, k: Tensor, window: int, softcap: float) -> tuple[Tensor, Tensor | None]:
-    """Softmax weights [kv heads, queries x group, keys], and the soft cap's slope."""
+def _places(blocks: list[Block], q: Tensor, kept: Tensor) -> Iterator[Tensor | None]:
+    """Where in `kept` each block's weights lie, for as many blocks as fit."""
+    used = 0
+    for queries, keys in blocks:
+        shape = (len(q), (queries.stop - queries.start) * q.shape[2], keys.stop - keys.start)
+        if (end := used + math.prod(shape)) > len(kept):
+            yield None
+        else:
+            yield kept[used:end].view(shape)
+            used = end
+
+
+def _scores(q: Tensor, k: Tensor, window: int, softcap: float) -> tuple[Tensor, Tensor | None]:
+    """Masked scores [kv heads, queries x group, keys], and the soft cap's slope."""
     heads, queries, group, _ = q.shape
     scores, slope = torch.bmm(q.flatten(1, 2), k.mT), None
     if softcap:
@@ -46,11 +61,7 @@ def _weights(q: Tensor, k: Tensor, window: int, softcap: float) -> tuple[Tensor,
     if window and keys > window:
         too_old = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
         grid.masked_fill_(too_old.tril(keys - queries - window)[:, None], -torch.inf)
-    return scores.softmax(-1), slope
-
-
-def _kept(weights: Tensor, dropout: float, generator: torch.Generator) -> Tensor:
-    return torch.empty_like(weights).bernoulli_(1 - dropout, generator=generator).div_(1 - dropout)
+    return scores, slope
 
 
 @torch.library.custom_op("tuneline::attend", mutates_args=())
@@ -64,24 +75,28 @@ def attend(
     window: int,
     softcap: float,
     dropout: float,
-) -> Tensor:
+    keep: int,
+) -> tuple[Tensor, Tensor]:
     """q: [kv heads, tokens, group, d], already scaled. k, v: [kv heads, keys, d].
 
-    An operator of its own, so that compiled code does not depend on where examples end.
+    Returns the output, and up to `keep` softmax weights for the backward pass. An operator of its
+    own, so that compiled code does not depend on where examples end.
     """
-    out = q.new_empty(*q.shape[:3], v.shape[-1])
-    generator = torch.Generator(q.device).manual_seed(int(seed))
-    for queries, keys in _blocks(query_ends, key_ends, window):
-        weights, _ = _weights(q[:, queries], k[:, keys], window, softcap)
+    out, kept = _results(q, v, keep)
+    blocks, draw = list(_blocks(query_ends, key_ends, window)), masks(seed, dropout, q.device)
+    for (queries, keys), place in zip(blocks, _places(blocks, q, kept), strict=True):
+        scores, _ = _scores(q[:, queries], k[:, keys], window, softcap)
+        weights = torch.softmax(scores, -1, out=place)
         if dropout:
-            weights *= _kept(weights, dropout, generator)
+            weights = draw(weights.shape, q.dtype).mul_(weights)
         out[:, queries] = torch.bmm(weights, v[:, keys]).unflatten(1, (-1, q.shape[2]))
-    return out
+    return out, kept
 
 
 @torch.library.custom_op("tuneline::attend_backward", mutates_args=())
 def _attend_backward(
     d_out: Tensor,
+    kept: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -92,34 +107,44 @@ def _attend_backward(
     softcap: float,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    blocks, draw = list(_blocks(query_ends, key_ends, window)), masks(seed, dropout, q.device)
     d_out, d_q = d_out.contiguous(), q.new_empty(q.shape)
-    d_k, d_v = (t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
-    generator = torch.Generator(q.device).manual_seed(int(seed))
-    for queries, keys in _blocks(query_ends, key_ends, window):
-        weights, slope = _weights(q[:, queries], k[:, keys], window, softcap)
-        d_rows = d_out[:, queries].flatten(1, 2)
+    summed = torch.float32 if len(blocks) >= len(query_ends) else k.dtype  # Blocks share keys.
+    d_k, d_v = (t.new_zeros(t.shape, dtype=summed) for t in (k, v))
+    for (queries, keys), weights in zip(blocks, _places(blocks, q, kept), strict=True):
+        rows, slope = q[:, queries].contiguous(), None
+        if weights is None:
+            scores, slope = _scores(rows, k[:, keys], window, softcap)
+            weights = scores.softmax(-1)
+        d_rows = d_out[:, queries].flatten(1, 2).contiguous()
         d_weights, used = torch.bmm(d_rows, v[:, keys].mT), weights
         if dropout:
-            kept = _kept(weights, dropout, generator)
-            d_weights, used = d_weights.mul_(kept), weights * kept
+            mask = draw(weights.shape, q.dtype)
+            d_weights, used = d_weights.mul_(mask), mask.mul_(weights)
         d_v[:, keys].add_(torch.bmm(used.mT, d_rows))
         d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
         if slope is not None:
             d_scores *= slope
         d_q[:, queries] = torch.bmm(d_scores, k[:, keys]).unflatten(1, (-1, q.shape[2]))
-        d_k[:, keys].add_(torch.bmm(d_scores.mT, q[:, queries].flatten(1, 2)))
+        d_k[:, keys].add_(torch.bmm(d_scores.mT, rows.flatten(1, 2)))
     return d_q, d_k.to(k.dtype), d_v.to(v.dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.settings = inputs[6:]
+def _results(q: Tensor, v: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:3], v.shape[-1]), q.new_empty(keep)
 
 
-attend.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[-1]))
-_attend_backward.register_fake(lambda _, *args: tuple(t.new_empty(t.shape) for t in args[:3]))
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], *inputs[:6])
+    ctx.settings = inputs[6:-1]
+
+
+attend.register_fake(lambda q, k, v, *rest: _results(q, v, rest[-1]))
+_attend_backward.register_fake(lambda *args: tuple(t.new_empty(t.shape) for t in args[2:5]))
 attend.register_autograd(
-    lambda ctx, d_out: (*_attend_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6),
+    lambda ctx, d, _: (*_attend_backward(d, *ctx.saved_tensors, *ctx.settings), *[None] * 7),
     setup_context=_remember,
 )
 
@@ -159,8 +184,11 @@ def packed_attention(
         return _flash(q, k, v, pack, scale, window)[None], None
     q = (q * scale).unflatten(0, (k.shape[0], -1)).transpose(1, 2).contiguous()
     k, v = k.index_select(1, pack.keys), v.index_select(1, pack.keys)
-    seed = torch.randint(2**62, ()) if dropout else torch.zeros((), dtype=torch.int64)
-    out = attend(q, k, v, pack.query_ends, pack.key_ends, seed, window, softcap or 0.0, dropout)
+    seed = new_seed() if dropout else torch.zeros((), dtype=torch.int64)
+    # A soft cap's slope needs the scores again.
+    keep = 0 if softcap else query.shape[1] * pack.kept_weights
+    ends = (pack.query_ends, pack.key_ends)
+    out, _kept = attend(q, k, v, *ends, seed, window, softcap or 0.0, dropout, keep)
     return out.transpose(0, 1).flatten(1, 2)[None], None
 
 

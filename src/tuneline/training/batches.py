@@ -11,6 +11,10 @@ from torch import Tensor
 from tuneline.data.examples import Example
 from tuneline.training.packing import shared_tokens
 
+# Attention keeps at most this many softmax weights for each token and head, and its backward pass
+# computes the rest again. That serves short examples whole, and leaves memory linear in length.
+KEPT_WEIGHTS = 256
+
 
 class Layout(NamedTuple):
     """Who attends to whom in a flat pack.
@@ -23,6 +27,7 @@ class Layout(NamedTuple):
     key_ends: Tensor
     keys: Tensor
     longest: int  # Rounded up to a power of two, so that compiled code sees few values.
+    kept_weights: int  # For each head. Never 0 or 1, for which code would be compiled again.
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Batch:
         if layout:
             # Only the CUDA kernel reads the boundaries on the device.
             ends = [move(ends) if device.type == "cuda" else ends for ends in layout[:2]]
-            layout = Layout(ends[0], ends[1], move(layout.keys), layout.longest)
+            layout = layout._replace(query_ends=ends[0], key_ends=ends[1], keys=move(layout.keys))
         return replace(
             self,
             inputs={name: move(tensor) for name, tensor in self.inputs.items()},
@@ -80,11 +85,14 @@ def flat(examples: Sequence[Example], *, share: bool, last_token: bool) -> Batch
         rows.append(paths[-1][trained - 1])
         labels.append(example.input_ids[trained])
     longest = 1 << max(8, (max(map(len, paths)) - 1).bit_length())
+    sizes = zip(map(len, tokens), map(len, paths), strict=True)
+    short = sum(queries * keys for queries, keys in sizes if keys <= 2 * KEPT_WEIGHTS)
+    kept = max(2, min(short, KEPT_WEIGHTS * filled))
     return Batch(
         {"input_ids": _joined(tokens)[None], "position_ids": _joined(positions)[None]},
         _joined(rows),
         _joined(labels),
-        Layout(_ends(tokens), _ends(paths), _joined(paths), longest),
+        Layout(_ends(tokens), _ends(paths), _joined(paths), longest, kept),
         needed=_joined(rows).unique(),
     )
 

@@ -6,6 +6,7 @@ import os
 import time
 
 import torch
+import torch._functorch.config
 
 from tuneline.runs.caches import cache_folder
 from tuneline.training import loss, probe, ranks
@@ -14,6 +15,8 @@ from tuneline.training.engines.engine import Engine, Setup
 log = logging.getLogger(__name__)
 
 OPTIONS = {"fallback_random": True}  # Dropout draws as in eager code, so the two can be compared.
+# The backward pass computes norms and activations again, rather than have them kept.
+RECOMPUTED = ("materialized_backward", "used_far_apart", "long_fusible_chains")
 
 
 def _keep_cache() -> None:
@@ -42,7 +45,7 @@ def _trial(engine: Engine, setup: Setup) -> tuple[float, float]:
 
 
 def turn_off(engine: Engine) -> None:
-    engine.objective.compiled, engine.objective.kernel = {}, loss.loss_and_slope
+    engine.objective.compiled, engine.objective.workshop.kernel = {}, loss.loss_and_slope
 
 
 def turn_on(engine: Engine, setup: Setup) -> bool:
@@ -54,6 +57,8 @@ def turn_on(engine: Engine, setup: Setup) -> bool:
     _keep_cache()
     # Two sizes that are equal by chance would be taken as equal for ever, and compiled again.
     torch.fx.experimental._config.use_duck_shape = False
+    for ban in RECOMPUTED:
+        setattr(torch._functorch.config, f"ban_recompute_{ban}", False)
     eager = _trial(engine, setup)
     forwards = objective.layer_forwards
     if "last_layer" in objective.tuning.parts:
@@ -62,7 +67,7 @@ def turn_on(engine: Engine, setup: Setup) -> bool:
         index: torch.compile(forward, dynamic=True, options=OPTIONS)
         for index, forward in enumerate(forwards)
     }
-    objective.kernel = torch.compile(loss.loss_and_slope, dynamic=True, options=OPTIONS)
+    objective.workshop.kernel = torch.compile(loss.loss_and_slope, dynamic=True, options=OPTIONS)
     try:
         pairs = zip(_trial(engine, setup), eager, strict=True)
         same = all(math.isclose(a, b, rel_tol=probe.TOLERANCE[setup.dtype]) for a, b in pairs)

@@ -93,10 +93,12 @@ class HeapWatch:
     def __init__(self) -> None:
         self._needed = 0  # The most that one step has left resident in a heap without old holes.
         self._fresh = True
+        self._largest = 0
 
-    def after_step(self) -> None:
+    def after_step(self, largest_pack: int) -> None:
         resident = psutil.Process().memory_info().rss
-        if self._fresh:
+        if self._fresh or largest_pack > self._largest:  # A larger pack's growth is no hole.
+            self._largest = max(self._largest, largest_pack)
             self._needed, self._fresh = max(self._needed, resident), False
         elif resident > self.MOST_GROWTH * self._needed:
             _trim_heap()

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuneline.config.schema import Stage
 from tuneline.data.order import Order
@@ -30,10 +30,11 @@ class Loop:
     journal: Journal
     at: Position
     upcoming: steps.Work | None = None
+    heap: devices.HeapWatch = field(default_factory=devices.HeapWatch)
 
     def run(self) -> None:
         """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
-        at, journal, heap = self.at, self.journal, devices.HeapWatch()
+        at, journal = self.at, self.journal
         if not self.finished():
             self.tuner.apply()
         while True:
@@ -47,7 +48,6 @@ class Loop:
             if stop:
                 raise Paused(f"Paused after step {at.step}.", "Run the same command to continue.")
             self.step()
-            heap.after_step()
         self.prove_finite()
         journal.save(at, wait=True, optimizer=False)
 
@@ -86,6 +86,7 @@ class Loop:
         self.journal.write(at, line if finite else {**line, "skipped": True})
         if at.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise _diverged(f"was not finite for {at.skipped_in_a_row} steps in a row", at)
+        self.heap.after_step(work.largest_pack)
 
     def work(self, number: int) -> steps.Work:
         examples = self.order.step(number)

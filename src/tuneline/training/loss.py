@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24, "mps": 2**25}
+from tuneline.models.lora import TrainedRows
+from tuneline.training.layers import replaced_forward
+
+CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**25, "mps": 2**25}
 CACHED_LOGITS = 2**20  # A CPU takes this many through the softmax at once, within its cache.
 
 
@@ -51,6 +54,25 @@ def loss_and_slope(raw: Tensor, labels: Tensor, squash: Squash) -> tuple[Tensor,
 Kernel = Callable[[Tensor, Tensor, Squash], tuple[Tensor, Tensor, Tensor]]
 
 
+@dataclass
+class Workshop:
+    """What the head's loss works with, from one pass to the next.
+
+    On a CPU, large tensors that were allocated in each pass would split the heap into holes.
+    """
+
+    kernel: Kernel = loss_and_slope
+    logits: Tensor | None = None
+    gradient: Tensor | None = None  # Lent by an engine that takes each pass's gradient at once.
+
+    def room(self, hidden: Tensor, rows: int, vocabulary: int) -> Tensor:
+        if not hidden.is_cpu:
+            return hidden.new_empty(min(rows, len(hidden)), vocabulary)
+        if self.logits is None or self.logits.dtype != hidden.dtype:
+            self.logits = hidden.new_empty(rows, vocabulary)
+        return self.logits
+
+
 def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
     return max(128, CHUNK_LOGITS[hidden.device.type] // vocabulary)
 
@@ -72,8 +94,16 @@ def _slope(raw: Tensor, labels: Tensor, squash: Squash, kernel: Kernel, sums: Te
     return raw
 
 
+def _plus_product(total: Tensor | None, a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    # Detached, autograd takes the room as it is. It would copy a tensor that has another owner.
+    return torch.mm(a, b, out=room).detach() if total is None else total.addmm_(a, b)
+
+
 class _LinearLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits exist, so none is kept or computed twice."""
+    """Takes each chunk's gradient while its logits exist, so none is kept or computed twice.
+
+    With an adapter, `trained` stands in for the rows `ids` of a frozen `weight`.
+    """
 
     @staticmethod
     def forward(
@@ -81,23 +111,31 @@ class _LinearLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        trained: Tensor | None,
+        ids: Tensor | None,
         labels: Tensor,
         squash: Squash,
-        kernel: Kernel,
+        shop: Workshop,
     ) -> tuple[Tensor, Tensor]:
         sums, most = hidden.new_zeros(2, dtype=torch.float32), _chunk_rows(hidden, len(weight))
-        # Large tensors of ever new sizes would leave holes in the heap that nothing fits again.
-        room = hidden.new_empty(most if hidden.is_cpu else min(most, len(labels)), len(weight))
-        d_hidden, d_weight, d_bias = [], None, None
+        room, kernel = shop.room(hidden, most, len(weight)), shop.kernel
+        d_hidden, d_weight, d_bias, d_trained = [], None, None, None
         for rows, wanted in _chunks(hidden, labels, most):
             raw = torch.mm(rows, weight.T, out=room[: len(rows)])
+            if trained is not None:
+                raw.index_copy_(1, ids, rows @ trained.T)
             slope = _slope(raw if bias is None else raw.add_(bias), wanted, squash, kernel, sums)
-            d_hidden.append(slope @ weight)
             if ctx.needs_input_grad[1]:
-                d_weight = slope.T @ rows if d_weight is None else d_weight.addmm_(slope.T, rows)
+                d_weight = _plus_product(d_weight, slope.T, rows, shop.gradient)
             if ctx.needs_input_grad[2]:
                 d_bias = slope.sum(0) if d_bias is None else d_bias + slope.sum(0)
-        ctx.gradients = (torch.cat(d_hidden), d_weight, d_bias)
+            d_rows = None
+            if trained is not None:
+                own = slope.index_select(1, ids)
+                d_rows, d_trained = own @ trained, _plus_product(d_trained, own.T, rows)
+                slope.index_fill_(1, ids, 0)
+            d_hidden.append(_plus_product(d_rows, slope, weight))
+        ctx.gradients = (torch.cat(d_hidden), d_weight, d_bias, d_trained)
         loss, correct = (value.clone() for value in sums)
         ctx.mark_non_differentiable(correct)
         return loss, correct
@@ -105,7 +143,7 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if g is None else g.mul_(d_loss) for g in gradients), None, None, None
+        return *(None if g is None else g.mul_(d_loss) for g in gradients), *[None] * 4
 
 
 def head_loss(
@@ -114,17 +152,29 @@ def head_loss(
     hidden: Tensor,
     labels: Tensor,
     squash: Squash,
-    kernel: Kernel,
+    shop: Workshop,
 ) -> tuple[Tensor, Tensor]:
     """`plain_loss` of squash(project(hidden)), where `project` is the head's own forward."""
-    if type(head).forward is torch.nn.Linear.forward and torch.is_grad_enabled():
-        hidden = hidden.to(head.weight.dtype)
-        return _LinearLoss.apply(hidden, head.weight, head.bias, labels, squash, kernel)
+    table, trained, ids = head, None, None
+    if isinstance(head, TrainedRows):
+        table, trained, ids = head.table, head.rows, head.ids
+
+    def linear_loss(rows: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = table.weight.dtype
+        weights = (table.weight, table.bias, None if trained is None else trained.to(dtype), ids)
+        return _LinearLoss.apply(rows.to(dtype), *weights, labels, squash, shop)
+
+    if type(table).forward is torch.nn.Linear.forward and torch.is_grad_enabled():
+        if table is head:
+            return linear_loss(hidden)
+        with replaced_forward(table, linear_loss):  # ZeRO-3 gathers the table when it is called.
+            return table(hidden)
 
     def chunk_loss(rows: Tensor, wanted: Tensor) -> Tensor:
         return torch.stack(plain_loss(squash(project(rows).float()), wanted))
 
-    chunks = _chunks(hidden, labels, _chunk_rows(hidden, head.out_features))
+    # These chunks exist several times over, and in fp32.
+    chunks = _chunks(hidden, labels, _chunk_rows(hidden, head.out_features) // 4)
     loss, correct = torch.stack(
         [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
     ).sum(0)

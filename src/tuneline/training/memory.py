@@ -10,6 +10,7 @@ from tuneline.config.train import Train
 from tuneline.models.nf4 import Linear4bit
 from tuneline.models.skeleton import tables
 from tuneline.runs.hardware import Hardware
+from tuneline.training.batches import KEPT_WEIGHTS
 from tuneline.training.layers import layers as layers_of
 from tuneline.training.loss import CHUNK_LOGITS
 
@@ -37,7 +38,8 @@ class Shape:
     hidden: int
     vocabulary: int
     activations: int  # Numbers that the backward pass needs for one token, over all layers.
-    scored_heads: int  # Heads, over all layers, whose scores a CPU keeps on the plain path.
+    heads: int  # Over all layers.
+    drops_scores: bool  # With attention dropout, a CPU keeps the scores on the plain path.
     seq2seq: bool = False
 
     @classmethod
@@ -54,7 +56,6 @@ class Shape:
         top_k = getattr(config, "num_experts_per_tok", None) or 1
         matrices = [[*_matrices(layer, top_k)] for layer in layers]
         dropped = ("attention_dropout", "attn_pdrop", "dropout_rate")
-        keeps_scores = any(getattr(config, name, 0) for name in dropped)
         heads = (getattr(config, "num_attention_heads", None) or 0) * len(layers)
         seq2seq = bool(getattr(model.config, "is_encoder_decoder", False))
         stacks = 1 + seq2seq  # A token goes through the encoder or the decoder, not both.
@@ -70,7 +71,8 @@ class Shape:
             hidden=hidden,
             vocabulary=vocabulary,
             activations=sum(map(_activations, layers, matrices)) // stacks,
-            scored_heads=heads // stacks if keeps_scores else 0,
+            heads=heads // stacks,
+            drops_scores=any(getattr(config, name, 0) for name in dropped),
             seq2seq=seq2seq,
         )
 
@@ -137,12 +139,17 @@ def estimate(
     width = 2 if precision == "bf16" else 4
     processes = hardware.processes(train)
     per_token: float = shape.activations * width
-    if hardware.device != "cuda" and (shape.seq2seq or not train.tuned):
-        per_token += shape.scored_heads * longest * 3 * 4  # Scores, dropout mask, their product.
+    flash = hardware.device == "cuda" and not shape.drops_scores
+    if train.tuned and not (flash or shape.seq2seq):
+        per_token += shape.heads * min(longest, KEPT_WEIGHTS) * width
+    elif hardware.device != "cuda" and shape.drops_scores:
+        per_token += shape.heads * longest * 3 * 4  # Scores, dropout mask, their product.
     if checkpointing:
         per_token = per_token / shape.layers + shape.layers * shape.hidden * width
     chunk = max(CHUNK_LOGITS[hardware.device], 128 * shape.vocabulary)
-    logits = 3 * 4 * min(micro_tokens * shape.vocabulary, chunk if train.tuned else math.inf)
+    # A CPU takes the softmax of a chunk in slices, in place. Validation's chunks come on top.
+    per_logit = width + 3 if train.tuned and hardware.device == "cpu" else 3 * 4
+    logits = per_logit * min(micro_tokens * shape.vocabulary, chunk if train.tuned else math.inf)
     # The head's gradient waits for the embedding's before both are added to the sum.
     new_gradient = 2 * width * min(shape.largest, shape.trainable)
     passing = ALLOCATOR_SLACK * (micro_tokens * per_token + logits + new_gradient)

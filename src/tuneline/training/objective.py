@@ -14,7 +14,7 @@ from transformers.activations import NewGELUActivation
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
-from tuneline.training import attention, batches, layers, loss, packing
+from tuneline.training import attention, batches, dropout, layers, loss, packing
 from tuneline.training.batches import Batch
 
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
     "prefix": "shared prefixes",
     "last_layer": "the last layer on trained tokens only",
     "gelu": "GELU in one kernel",
+    "dropout": "dropout from 16 bits a value",
 }
 
 
@@ -57,7 +58,7 @@ class Objective(nn.Module):
         self.model = model
         self.tuning = tuning
         self.checkpointing = False
-        self.kernel: loss.Kernel = loss.loss_and_slope
+        self.workshop = loss.Workshop()
         self.compiled: dict[int, Callable[..., Any]] = {}
         self._needed: Tensor | None = None
         self._text_config = model.config.get_text_config()
@@ -75,6 +76,17 @@ class Objective(nn.Module):
             feed_forward.forward = self._on_needed_rows(feed_forward.forward)
         for activation in written_out_gelus(model):
             activation.forward = self._fused_gelu(activation.forward)
+        for module in dropout.replaceable(model):
+            module.forward = self._quick_dropout(module)
+
+    def _quick_dropout(self, module: nn.Dropout) -> Callable[[Tensor], Tensor]:
+        own = module.forward
+
+        def forward(hidden: Tensor) -> Tensor:
+            quick = module.training and "dropout" in self.tuning.parts
+            return dropout.on_cpu(hidden, module.p) if quick else own(hidden)
+
+        return forward
 
     def _fused_gelu(self, own: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         fused = partial(nn.functional.gelu, approximate="tanh")
@@ -146,7 +158,7 @@ class Objective(nn.Module):
         def forward(hidden: Tensor) -> Tensor:
             rows = hidden.flatten(0, -2).index_select(0, batch.rows)
             found = loss.head_loss(
-                head, project, rows, batch.labels, self.tuning.squash, self.kernel
+                head, project, rows, batch.labels, self.tuning.squash, self.workshop
             )
             return torch.stack(found).view(1, 1, 2)
 

@@ -7,8 +7,9 @@ from tuneline.runs.hardware import Hardware
 from tuneline.training.memory import RUNTIME, Shape, estimate
 
 SMALLEST_PACK = 64
-# Larger packs than these cost memory and are no faster.
+# Larger packs than these cost much memory for little speed.
 LARGEST_PACK = {"cpu": 1024, "mps": 2048, "cuda": 32_768}
+LARGEST_COMPILED_PACK = LARGEST_PACK | {"cpu": 2048}  # Compiled layers keep less for a token.
 HEADROOM = 0.85
 
 # What compiling saves for each token, layer and hidden unit, and what it costs from a cold cache.
@@ -62,9 +63,13 @@ def plan(
         )
         return needed.device <= room(hardware, train)
 
+    compiles = train.compile
+    if compiles == "auto":
+        compiles = train.tuned and _repays_compiling(shape, train, hardware, steps * step_tokens)
     if train.micro_tokens == "auto":
+        largest = (LARGEST_COMPILED_PACK if compiles else LARGEST_PACK)[hardware.device]
         share = -(-step_tokens // hardware.processes(train)) + longest
-        tokens = min(LARGEST_PACK[hardware.device], 2 * share)
+        tokens = min(largest, 2 * share)
         fair = min(tokens, 2048 if hardware.device == "cuda" else 256)
     else:
         tokens = fair = train.micro_tokens
@@ -74,9 +79,6 @@ def plan(
     if train.micro_tokens == "auto":
         while tokens > SMALLEST_PACK and not fits(tokens, checkpointing):
             tokens = max(SMALLEST_PACK, tokens * 3 // 4)
-    compiles = train.compile
-    if compiles == "auto":
-        compiles = train.tuned and _repays_compiling(shape, train, hardware, steps * step_tokens)
     return Plan(precision, tokens, checkpointing, compiles)
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
-from tuneline.training import layers
+from tuneline.training import dropout, layers
 from tuneline.training.loss import Squash
 from tuneline.training.objective import (
     PARTS,
@@ -137,6 +137,9 @@ def choose(
     keep("head")
     if written_out_gelus(model):
         keep("gelu")
+    if device.type == "cpu" and dropout.replaceable(model):
+        # Its masks are other random numbers, so there is nothing to compare.
+        kept = replace(kept, parts=(*kept.parts, "dropout"))
     if _rope_depends_on_length(model, longest):
         log.info("Not using %s: this model's positions depend on length.", PARTS["packing"])
         return kept

@@ -24,6 +24,10 @@ class Work:
     tokens: int
     targets: int
 
+    @property
+    def largest_pack(self) -> int:
+        return max(batch.inputs["input_ids"].numel() for batch in self.batches)
+
 
 def divide(engine: Engine, examples: Sequence[Example], limit: int, device: torch.device) -> Work:
     """Every rank gets as many passes as the busiest, because sharded engines work in lockstep."""

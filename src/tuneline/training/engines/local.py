@@ -1,7 +1,5 @@
 """The whole model on one device: bf16 working weights over fp32 masters, or fp32 alone."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
@@ -9,32 +7,19 @@ from tuneline.checkpoints.pieces import Piece
 from tuneline.config.train import Train
 from tuneline.models.load import load_model
 from tuneline.models.rounding import round_into, rounded
+from tuneline.models.skeleton import tables
 from tuneline.training.batches import Batch
 from tuneline.training.engines import optimizers
 from tuneline.training.engines.engine import Setup
+from tuneline.training.engines.sums import SLICE, Sum
 from tuneline.training.objective import Objective
-
-# A CPU adds mixed types through an fp32 copy. In slices of this many values it stays in cache.
-_SLICE = 2**19
-
-
-def _hand_over(master: Tensor, room: Tensor | None, working: Tensor) -> None:
-    """Sum gradients in fp32: bf16 would lose the small ones among the large."""
-    gradient, working.grad = working.grad, None
-    if master.grad is None:
-        master.grad = gradient.float().contiguous() if room is None else room.copy_(gradient)
-    elif master.is_cpu:
-        sums, parts = master.grad.view(-1).split(_SLICE), gradient.reshape(-1).split(_SLICE)
-        torch._foreach_add_(sums, parts)
-    else:
-        master.grad += gradient
 
 
 def _norm(gradients: list[Tensor]) -> float:
     if not gradients or not gradients[0].is_cpu:
         return float(torch.nn.utils.get_total_norm(gradients))
     # On a CPU, a dot product in slices is both faster and more exact than vector_norm.
-    parts = [part for g in gradients for part in g.reshape(-1).split(_SLICE)]
+    parts = [part for g in gradients for part in g.reshape(-1).split(SLICE)]
     return float(torch.stack([part @ part for part in parts]).double().sum().sqrt())
 
 
@@ -46,6 +31,7 @@ class Local:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._counts: list[tuple[dict[str, object], str, Tensor]] = []
         strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        sums: dict[Tensor, Sum] = {}
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
@@ -54,10 +40,19 @@ class Local:
             if setup.dtype != torch.float32 and not any(part in name for part in strict):
                 master = self.masters[name] = nn.Parameter(parameter.data)
                 parameter.data = rounded(master)
-                # Allocated in each step, the sums would lie among activations and split the heap.
-                room = torch.empty_like(master.data) if master.is_cpu else None
-                parameter.register_post_accumulate_grad_hook(partial(_hand_over, master, room))
+                sums[parameter] = Sum(parameter, master)
                 self._copies.append((parameter, master))
+        if setup.device.type == "cpu" and "head" in setup.tuning.parts:
+            self._spare_tables(sums)
+
+    def _spare_tables(self, sums: dict[Tensor, Sum]) -> None:
+        """Or each pass would allocate a gradient for the whole embedding, and one for the head."""
+        table, head = tables(self.objective.model)
+        weight = head.weight if isinstance(head, nn.Linear) else None
+        if weight in sums:
+            self.objective.workshop.gradient = torch.empty_like(weight)
+        if type(table) is nn.Embedding and table.weight in sums:
+            sums[table.weight].by_rows(table, tied=table.weight is weight)
 
     def parameters_held(self) -> int:
         return sum(parameter.numel() for parameter in self.objective.parameters())

@@ -1,0 +1,50 @@
+"""Dropout masks from 16 random bits each. torch's CPU generator takes ten times as long."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Masks = Callable[[Sequence[int], torch.dtype], Tensor]
+
+
+def new_seed() -> Tensor:
+    """From torch's generator, which a step seeds and activation checkpointing rewinds."""
+    return torch.randint(2**62, ())
+
+
+def masks(seed: Tensor, rate: float, device: torch.device) -> Masks:
+    """A source of factors, 0 or 1 / (1 - rate). The same seed and shapes give the same ones."""
+    if device.type != "cpu":
+        generator = torch.Generator(device).manual_seed(int(seed))
+        return lambda shape, dtype: (
+            torch.empty(shape, dtype=dtype, device=device)
+            .bernoulli_(1 - rate, generator=generator)
+            .div_(1 - rate)
+        )
+    source, dropped = np.random.SFC64(int(seed)), min(round(rate * 2**16), 2**16 - 1)
+
+    def draw(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        mask = torch.empty(shape, dtype=dtype)
+        bits = source.random_raw(-(-mask.numel() // 4)).view(np.int16)[: mask.numel()]
+        torch.ge(torch.from_numpy(bits).view(mask.shape), dropped - 2**15, out=mask)
+        return mask.mul_(2**16 / (2**16 - dropped))
+
+    return draw
+
+
+@torch.library.custom_op("tuneline::dropout_mask", mutates_args=())
+def _mask(seed: Tensor, shape: Sequence[int], dtype: torch.dtype, rate: float) -> Tensor:
+    return masks(seed, rate, seed.device)(shape, dtype)
+
+
+_mask.register_fake(lambda seed, shape, dtype, rate: seed.new_empty(shape, dtype=dtype))
+
+
+def replaceable(model: nn.Module) -> list[nn.Dropout]:
+    return [module for module in model.modules() if type(module) is nn.Dropout and 0 < module.p < 1]
+
+
+def on_cpu(hidden: Tensor, rate: float) -> Tensor:
+    return hidden * _mask(new_seed(), hidden.shape, hidden.dtype, rate)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tuneline.config.train import Train
+from tuneline.runs.hardware import Hardware
+from tuneline.training.memory import Shape
+from tuneline.training.plan import plan
+
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+
+
+def planned(steps, memory=16e9):
+    with torch.device("meta"):
+        shape = Shape.of(AutoModelForCausalLM.from_config(LlamaConfig(**SMOL)))
+    return plan(shape, Train(), Hardware("cpu", True, 2, 0, None, int(memory)), 400, 3400, steps)
+
+
+@pytest.mark.parametrize(("steps", "compiles", "tokens"), [(5, False, 1024), (100, True, 2048)])
+def test_only_a_long_run_compiles_and_takes_larger_packs(steps, compiles, tokens):
+    assert (planned(steps).compile, planned(steps).micro_tokens) == (compiles, tokens)
+
+
+def test_a_compiled_runs_packs_shrink_to_the_free_memory():
+    assert 256 <= planned(100, memory=4.8e9).micro_tokens < 2048
