@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tuneline.errors import missing_extra
+from tuneline.models.rounding import product_onto
 from tuneline.models.stored import Recipe
 
 BLOCK = 64  # Weights that share one scale.
@@ -35,13 +36,21 @@ class _Product(torch.autograd.Function):
     """x @ weight.T that restores the weight again for the backward pass instead of keeping it."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, restore: Callable[[torch.dtype], Tensor]) -> Tensor:
-        context.restore = restore
-        return F.linear(inputs, restore(inputs.dtype))
+    def forward(
+        context: Any,
+        inputs: Tensor,
+        change: Tensor | None,
+        restore: Callable[[torch.dtype], Tensor],
+    ) -> Tensor:
+        context.restore, weight = restore, restore(inputs.dtype)
+        if change is None:
+            return F.linear(inputs, weight)
+        return product_onto(change.to(inputs.dtype), inputs, weight, False)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.restore(gradient.dtype), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        d_change = gradient if context.needs_input_grad[1] else None
+        return gradient @ context.restore(gradient.dtype), d_change, None
 
 
 class Linear4bit(nn.Module):
@@ -64,8 +73,9 @@ class Linear4bit(nn.Module):
     def weight(self) -> Tensor:
         return self.restore(torch.float32)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _Product.apply(inputs, self.restore)
+    def forward(self, inputs: Tensor, change: Tensor | None = None) -> Tensor:
+        """An adapter's `change` is added before the product is rounded."""
+        outputs = _Product.apply(inputs, change, self.restore)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 

@@ -7,6 +7,7 @@ fixed by position, and so a resumed run and the export get the same bits.
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,3 +39,27 @@ def rounded(exact: Tensor) -> Tensor:
     lowered = torch.empty(exact.shape, dtype=torch.bfloat16, device=exact.device)
     round_into(lowered, exact.contiguous())
     return lowered
+
+
+@torch.library.custom_op("tuneline::product_onto", mutates_args=())
+def product_onto(change: Tensor, inputs: Tensor, frozen: Tensor, turned: bool) -> Tensor:
+    """change + inputs @ frozen.T, rounded once. A `turned` matrix is inputs by outputs.
+
+    An operator of its own, because torch 2.11's compiler takes a GPU's addmm apart.
+    """
+    rows, onto = (t.reshape(-1, t.shape[-1]) for t in (inputs, change))
+    return torch.addmm(onto, rows, frozen if turned else frozen.T).view(change.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[2])
+    ctx.turned = inputs[3]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (frozen,) = ctx.saved_tensors
+    return gradient, gradient @ (frozen.T if ctx.turned else frozen), None, None
+
+
+product_onto.register_fake(lambda change, *_: change.new_empty(change.shape))
+product_onto.register_autograd(_backward, setup_context=_remember)

@@ -64,9 +64,6 @@ def settle(
 
     def planned(stage: Stage) -> Plan:
         data, train = prepared[stage.name], stage.train.model_copy(update={"precision": precision})
-        if config.model.lora and train.compile == "auto":
-            # Compiled adapters in bf16 leave fp32's loss curve: see docs/performance.md.
-            train = train.model_copy(update={"compile": False})
         tokens = train.batch_tokens or int(train.batch_size * data.train.lengths.mean())
         fresh = plan(shape, train, hardware, data.longest, tokens, orders[stage.name].total_steps)
         chosen = record.kept_plan(recorded, stage, fresh)

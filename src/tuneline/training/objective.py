@@ -14,7 +14,7 @@ from transformers.activations import NewGELUActivation
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
-from tuneline.training import attention, batches, dropout, layers, loss, packing
+from tuneline.training import adapters, attention, batches, dropout, layers, loss, packing
 from tuneline.training.batches import Batch
 
 PARTS = {
@@ -25,6 +25,7 @@ PARTS = {
     "last_layer": "the last layer on trained tokens only",
     "gelu": "GELU in one kernel",
     "dropout": "dropout from 16 bits a value",
+    "adapters": "adapters added before rounding",
 }
 
 
@@ -75,7 +76,9 @@ class Objective(nn.Module):
         if feed_forward := layers.last_feed_forward(model):
             feed_forward.forward = self._on_needed_rows(feed_forward.forward)
         for activation in written_out_gelus(model):
-            activation.forward = self._fused_gelu(activation.forward)
+            self._offer("gelu", activation, partial(nn.functional.gelu, approximate="tanh"))
+        for module in adapters.adapted(model):
+            self._offer("adapters", module, adapters.forward_for(module))
         for module in dropout.replaceable(model):
             module.forward = self._quick_dropout(module)
 
@@ -88,9 +91,9 @@ class Objective(nn.Module):
 
         return forward
 
-    def _fused_gelu(self, own: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        fused = partial(nn.functional.gelu, approximate="tanh")
-        return lambda hidden: (fused if "gelu" in self.tuning.parts else own)(hidden)
+    def _offer(self, part: str, module: nn.Module, tuned: Callable[[Tensor], Tensor]) -> None:
+        own = module.forward
+        module.forward = lambda hidden: (tuned if part in self.tuning.parts else own)(hidden)
 
     def _layer_forward(self, index: int) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
-from tuneline.training import dropout, layers
+from tuneline.training import adapters, dropout, layers
 from tuneline.training.loss import Squash
 from tuneline.training.objective import (
     PARTS,
@@ -137,6 +137,8 @@ def choose(
     keep("head")
     if written_out_gelus(model):
         keep("gelu")
+    if adapters.adapted(model):
+        keep("adapters")
     if device.type == "cpu" and dropout.replaceable(model):
         # Its masks are other random numbers, so there is nothing to compare.
         kept = replace(kept, parts=(*kept.parts, "dropout"))
