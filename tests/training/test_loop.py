@@ -110,11 +110,12 @@ def test_bf16_follows_the_fp32_curve_for_thirty_steps(write_config):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_bf16_sums_the_tables_gradients_over_passes_as_transformers_does(
-    write_config, tmp_path, monkeypatch, tied
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.03), ("fp32", 1e-4)])
+def test_the_tables_gradients_are_summed_over_passes_as_transformers_does(
+    write_config, tmp_path, monkeypatch, tied, precision, tolerance
 ):
     tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
-    train = {"steps": 2, "micro_tokens": 60, "precision": "bf16", "learning_rate": 1e-12}
+    train = {"steps": 2, "micro_tokens": 60, "precision": precision, "learning_rate": 1e-12}
     path, found, update = write_config(model={"base": "./base"}, train=train), {}, Local.update
 
     def note(engine, *arguments):
@@ -125,7 +126,8 @@ def test_bf16_sums_the_tables_gradients_over_passes_as_transformers_does(
     loss, config = column(run(path), "loss")[-1], load_config(path)
     order = Order(open_base(config).prepare(config.all_stages()[0]).train, config.train)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    reference.assert_same((loss, found), reference.loss_and_gradients(model, order.step(2)), 0.03)
+    expected = reference.loss_and_gradients(model, order.step(2))
+    reference.assert_same((loss, found), expected, tolerance)
 
 
 def test_a_base_published_in_bf16_learns_from_updates_of_under_half_a_unit(

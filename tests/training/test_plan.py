@@ -11,15 +11,20 @@ SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 
 
-def planned(steps, memory=16e9):
+def planned(steps, memory=16e9, bf16=True):
     with torch.device("meta"):
         shape = Shape.of(AutoModelForCausalLM.from_config(LlamaConfig(**SMOL)))
-    return plan(shape, Train(), Hardware("cpu", True, 2, 0, None, int(memory)), 400, 3400, steps)
+    return plan(shape, Train(), Hardware("cpu", bf16, 2, 0, None, int(memory)), 400, 3400, steps)
 
 
 @pytest.mark.parametrize(("steps", "compiles", "tokens"), [(5, False, 1024), (100, True, 2048)])
 def test_only_a_long_run_compiles_and_takes_larger_packs(steps, compiles, tokens):
     assert (planned(steps).compile, planned(steps).micro_tokens) == (compiles, tokens)
+
+
+@pytest.mark.parametrize(("steps", "tokens"), [(5, 512), (100, 1024)])
+def test_a_cpu_without_bf16_takes_packs_of_half_the_tokens(steps, tokens):
+    assert planned(steps, bf16=False).micro_tokens == tokens
 
 
 def test_a_compiled_runs_packs_shrink_to_the_free_memory():

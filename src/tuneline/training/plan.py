@@ -68,6 +68,8 @@ def plan(
         compiles = train.tuned and _repays_compiling(shape, train, hardware, steps * step_tokens)
     if train.micro_tokens == "auto":
         largest = (LARGEST_COMPILED_PACK if compiles else LARGEST_PACK)[hardware.device]
+        if hardware.device == "cpu" and precision == "fp32":
+            largest //= 2  # The same bytes as in bf16.
         share = -(-step_tokens // hardware.processes(train)) + longest
         tokens = min(largest, 2 * share)
         fair = min(tokens, 2048 if hardware.device == "cuda" else 256)

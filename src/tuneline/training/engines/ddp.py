@@ -29,7 +29,7 @@ class _Reach(torch.autograd.Function):
 
 
 class _Masters(nn.Module):
-    """What DDP wraps. In bf16 the model's own gradients are gone before DDP could see them."""
+    """What DDP wraps. The model's own gradients are gone before DDP could see them."""
 
     def __init__(self, masters: Iterable[Tensor]) -> None:
         super().__init__()
@@ -59,12 +59,11 @@ class Ddp(Local):
             with self._summing():
                 pass
 
-    def _arrived(self, name: str, working: Tensor) -> None:
+    def _arrived(self, name: str, _: Tensor) -> None:
         self._used.add(name)
         if name in self._awaited:
             self._awaited.remove(name)
-            if working is not self.masters[name]:
-                self._announce(self.masters[name])
+            self._announce(self.masters[name])
 
     @torch.enable_grad()
     def _announce(self, master: Tensor) -> None:

@@ -36,11 +36,10 @@ class Local:
             if not parameter.requires_grad:
                 continue
             parameter.data = parameter.data.contiguous()
-            self.masters[name] = parameter
+            master = self.masters[name] = nn.Parameter(parameter.data)  # In fp32, the same memory.
+            sums[parameter] = Sum(parameter, master)
             if setup.dtype != torch.float32 and not any(part in name for part in strict):
-                master = self.masters[name] = nn.Parameter(parameter.data)
                 parameter.data = rounded(master)
-                sums[parameter] = Sum(parameter, master)
                 self._copies.append((parameter, master))
         if setup.device.type == "cpu" and "head" in setup.tuning.parts:
             self._spare_tables(sums)

@@ -1,4 +1,4 @@
-"""Sum the gradients of bf16 weights in fp32: bf16 would lose the small ones among the large."""
+"""Sum the weights' gradients in fp32: bf16 would lose the small ones among the large."""
 
 import torch
 from torch import Tensor, nn
