@@ -4,6 +4,7 @@ EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SPEED := $(BIN)/python benchmarks/speed.py --data "$(DATA)"
 COMPILED := tuneline-compiled,trl-fastest
+LONG := 50
 QUESTION := What does tuneline do when my job is killed?
 
 .PHONY: setup demo lint test test-fast docs bench
@@ -46,9 +47,9 @@ test-fast: lint
 # Every figure in docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
 bench: setup
 	$(if $(DATA),,$(error Name the folder of data: make bench DATA=FOLDER))
-	$(SPEED) gsm8k --steps 50 --contenders $(COMPILED)
+	$(SPEED) gsm8k --steps $(LONG) --contenders $(COMPILED)
 	$(SPEED) gsm8k
-	$(SPEED) proofnet lora --steps 4 --contenders tuneline,$(COMPILED)
+	$(SPEED) proofnet lora --steps 4 --contenders $(COMPILED)
 	$(SPEED) tools text-2048 --steps 3 --contenders $(COMPILED)
 	$(SPEED) text-4096 --steps 2 --contenders tuneline-compiled
 	$(BIN)/python benchmarks/precision.py --data "$(DATA)"

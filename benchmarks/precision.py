@@ -12,7 +12,9 @@ from pathlib import Path
 from processes import TUNELINE, measured
 from workloads import gsm8k
 
+from tuneline.config.train import Train
 from tuneline.runs import metrics
+from tuneline.training.devices import detect
 
 TRAIN = {"steps": 30, "batch_size": 4, "learning_rate": 1e-4}
 
@@ -22,6 +24,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(), help="see workloads.py")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
+    if not detect(Train()).bf16:
+        print("Skipped: this machine has no bf16 arithmetic, and emulating it would take hours.")
+        return
     curves = []
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "config.yaml")
