@@ -48,3 +48,7 @@ def replaceable(model: nn.Module) -> list[nn.Dropout]:
 
 def on_cpu(hidden: Tensor, rate: float) -> Tensor:
     return hidden * _mask(new_seed(), hidden.shape, hidden.dtype, rate)
+
+
+def forward_for(module: nn.Dropout) -> Callable[[Tensor], Tensor]:
+    return lambda hidden: on_cpu(hidden, module.p) if module.training else hidden

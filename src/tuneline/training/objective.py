@@ -80,16 +80,7 @@ class Objective(nn.Module):
         for module in adapters.adapted(model):
             self._offer("adapters", module, adapters.forward_for(module))
         for module in dropout.replaceable(model):
-            module.forward = self._quick_dropout(module)
-
-    def _quick_dropout(self, module: nn.Dropout) -> Callable[[Tensor], Tensor]:
-        own = module.forward
-
-        def forward(hidden: Tensor) -> Tensor:
-            quick = module.training and "dropout" in self.tuning.parts
-            return dropout.on_cpu(hidden, module.p) if quick else own(hidden)
-
-        return forward
+            self._offer("dropout", module, dropout.forward_for(module))
 
     def _offer(self, part: str, module: nn.Module, tuned: Callable[[Tensor], Tensor]) -> None:
         own = module.forward
