@@ -44,7 +44,7 @@ test: lint
 test-fast: lint
 	$(PYTEST) -m "not slow"
 
-# Every figure in docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
+# The benchmarks of docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
 bench: setup
 	$(if $(DATA),,$(error Name the folder of data: make bench DATA=FOLDER))
 	$(SPEED) gsm8k --steps $(LONG) --contenders $(COMPILED)
