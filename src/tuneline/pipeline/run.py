@@ -114,19 +114,19 @@ def _refuse_changes(config: Config, run: RunFolder) -> None:
 
 
 def _train(config: Config, run: RunFolder, held: lease.Lease) -> None:
-    from tuneline.training import devices, launch, worker
+    from tuneline.training import allocator, devices, launch, worker
 
     hardware = replace(devices.detect(config.train), nodes=launch.nodes())
     if hardware.processes(config.train) > 1:
         launch.launch(config, run, hardware)
     else:
         worker.train(config, run, held.confirm)
-        devices.release_memory()
+        allocator.release_memory()
 
 
 def _explained(error: Exception, run: RunFolder) -> Exception:
     """Disk and memory can run out anywhere, and neither deserves a traceback."""
-    from tuneline.training import devices
+    from tuneline.training import allocator
 
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return TunelineError(
@@ -135,8 +135,8 @@ def _explained(error: Exception, run: RunFolder) -> Exception:
             id="no-space-left",
         )
     return (
-        devices.too_little_memory("cuda" in str(error).lower())
-        if devices.out_of_memory(error)
+        allocator.too_little_memory("cuda" in str(error).lower())
+        if allocator.out_of_memory(error)
         else error
     )
 

@@ -1,16 +1,13 @@
 """Find out what this machine has, and set the process up to use it well."""
 
-import ctypes
-import gc
 import os
-import platform
 
 import psutil
 import torch
 
 from tuneline.config.train import Train
-from tuneline.errors import TunelineError
 from tuneline.runs.hardware import Hardware
+from tuneline.training import allocator
 
 # oneDNN keeps code and buffers for each shape of product, and every pack brings new shapes: by
 # default a gigabyte piles up. 300 serve a pack of 8,192 tokens. It reads these at its first use.
@@ -71,52 +68,10 @@ def detect(train: Train) -> Hardware:
     return Hardware(device, bf16, threads(), gpus, memory, _host_memory())
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, to be faulted in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-
-
-def _trim_heap() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-class HeapWatch:
-    """Kept memory splits into holes over many steps. Give them back when they grow too many."""
-
-    MOST_GROWTH = 1.15
-
-    def __init__(self) -> None:
-        self._needed = 0  # The most that one step has left resident in a heap without old holes.
-        self._fresh = True
-        self._largest = 0
-
-    def after_step(self, largest_pack: int) -> None:
-        resident = psutil.Process().memory_info().rss
-        if self._fresh or largest_pack > self._largest:  # A larger pack's growth is no hole.
-            self._largest = max(self._largest, largest_pack)
-            self._needed, self._fresh = max(self._needed, resident), False
-        elif resident > self.MOST_GROWTH * self._needed:
-            _trim_heap()
-            self._fresh = True
-
-
-def release_memory() -> None:
-    """Give back what training has let go, so that what follows does not come on top of it."""
-    gc.collect()  # The layers' replaced forwards form cycles with their model.
-    torch.cuda.empty_cache()
-    _trim_heap()
-
-
 def claim(train: Train, hardware: Hardware) -> torch.device:
     """This rank's device, with threads, allocator and kernels set for training."""
     torch.set_num_threads(threads())
-    if hardware.device == "cpu":
-        keep_freed_memory()
+    allocator.configure(hardware.device)
     if hardware.device != "cuda":
         return torch.device(hardware.device)
     if train.deterministic:
@@ -125,19 +80,3 @@ def claim(train: Train, hardware: Hardware) -> torch.device:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     return device
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    )
-
-
-def too_little_memory(on_cuda: bool) -> TunelineError:
-    return TunelineError(
-        f"Out of {'GPU ' * on_cuda}memory, and smaller packs cannot help.",
-        "Lower data.max_length, train an adapter with model.lora, or shard the model "
-        "over more devices with train.parallel: fsdp.",
-        id="cuda-oom" if on_cuda else "host-oom",
-    )

@@ -9,7 +9,7 @@ from tuneline.config.schema import Stage
 from tuneline.data.order import Order
 from tuneline.data.prepare import Prepared
 from tuneline.errors import Paused, TunelineError
-from tuneline.training import devices, ranks, schedule, steps
+from tuneline.training import allocator, ranks, schedule, steps
 from tuneline.training.engines.engine import Engine
 from tuneline.training.journal import Journal
 from tuneline.training.position import Position
@@ -30,7 +30,7 @@ class Loop:
     journal: Journal
     at: Position
     upcoming: steps.Work | None = None
-    heap: devices.HeapWatch = field(default_factory=devices.HeapWatch)
+    heap: allocator.HeapWatch = field(default_factory=allocator.HeapWatch)
 
     def run(self) -> None:
         """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
@@ -61,7 +61,7 @@ class Loop:
                 sums = steps.accumulate(self.engine, work)
                 break
             except Exception as error:
-                if not devices.out_of_memory(error):
+                if not allocator.out_of_memory(error):
                     raise
             self.upcoming = None
             self.tuner.shrink()  # Out here, the exception no longer holds the pass's tensors.

@@ -1,6 +1,6 @@
 """Decide what `auto` means for a stage: pack size, activation checkpointing and compiling."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuneline.config.train import Train
 from tuneline.runs.hardware import Hardware
@@ -82,12 +82,3 @@ def plan(
         while tokens > SMALLEST_PACK and not fits(tokens, checkpointing):
             tokens = max(SMALLEST_PACK, tokens * 3 // 4)
     return Plan(precision, tokens, checkpointing, compiles)
-
-
-def smaller(current: Plan, train: Train, longest: int) -> Plan | None:
-    """What to try after running out of memory, if anything is left to try."""
-    if current.micro_tokens > longest:
-        return replace(current, micro_tokens=max(current.micro_tokens // 2, longest))
-    if not current.checkpointing and train.activation_checkpointing == "auto":
-        return replace(current, checkpointing=True)
-    return None

@@ -6,13 +6,23 @@ from dataclasses import dataclass, replace
 import torch
 
 from tuneline.config.schema import Stage
+from tuneline.config.train import Train
 from tuneline.errors import TunelineError
 from tuneline.runs.folder import RunFolder
-from tuneline.training import compiling, devices, ranks, record
+from tuneline.training import allocator, compiling, ranks, record
 from tuneline.training.engines.engine import Engine, Setup
-from tuneline.training.plan import Plan, smaller
+from tuneline.training.plan import Plan
 
 log = logging.getLogger(__name__)
+
+
+def smaller(current: Plan, train: Train, longest: int) -> Plan | None:
+    """What to try after running out of memory, if anything is left to try."""
+    if current.micro_tokens > longest:
+        return replace(current, micro_tokens=max(current.micro_tokens // 2, longest))
+    if not current.checkpointing and train.activation_checkpointing == "auto":
+        return replace(current, checkpointing=True)
+    return None
 
 
 @dataclass
@@ -44,7 +54,7 @@ class Tuner:
         """With several ranks, one's retry would hang the rest: the launcher starts all again."""
         plan = smaller(self.plan, self.stage.train, self.longest)
         if plan is None:
-            raise devices.too_little_memory(self.device.type == "cuda")
+            raise allocator.too_little_memory(self.device.type == "cuda")
         self.plan = plan
         record.keep_plan(self.run, self.stage, plan)
         how = " and activation checkpointing" if plan.checkpointing else ""
@@ -54,4 +64,4 @@ class Tuner:
         log.warning(message)
         self.engine.discard()
         self.engine.objective.checkpointing = plan.checkpointing
-        devices.release_memory()
+        allocator.release_memory()
