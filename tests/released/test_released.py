@@ -8,10 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests.processes import tuneline
+from tuneline.checkpoints.store import Saved
 from tuneline.runs import metrics
 from tuneline.runs.folder import FORMAT_VERSION
 
 WEIGHTS = "model/model.safetensors"
+
+
+def losses(run):
+    return [line.get("loss") or line["val_loss"] for line in metrics.read(run / "metrics.jsonl")]
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -35,15 +40,26 @@ def test_a_paused_run_continues_to_the_weights_of_the_finished_one(stored):
     paused, finished = stored / "runs/paused", stored / "runs/finished"
     moved = [f"model.base={stored}/base", f"data.train={stored}/train.jsonl"]
     assert "Continuing after step 1" in tuneline("run", paused, *moved).expect().stderr
-    ours, theirs = (
-        [line.get("loss") or line["val_loss"] for line in metrics.read(run / "metrics.jsonl")]
-        for run in (paused, finished)
-    )
-    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert losses(paused) == pytest.approx(losses(finished), rel=1e-4)
     # They were trained on another CPU. One step moves a weight by up to 1e-2.
     torch.testing.assert_close(
         load_file(paused / WEIGHTS), load_file(finished / WEIGHTS), atol=2e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("tuned", ["true", "false"])  # A change makes the run choose anew.
+def test_a_run_paused_with_8_bit_state_for_its_embedding_continues(tmp_path, tuned):
+    inputs, runs = (Path(__file__).with_name(name) for name in ("format-1", "format-1-adamw-8bit"))
+    paused, finished = shutil.copytree(runs / "paused", tmp_path / "paused"), runs / "finished"
+    state = Saved(paused / "checkpoints/step-000001").read
+    assert state("optimizer/model.embed_tokens.weight/state1").dtype == torch.uint8
+    moved = [f"model.base={inputs}/base", f"data.train={inputs}/train.jsonl"]
+    result = tuneline("run", paused, *moved, f"train.tuned={tuned}").expect()
+    assert "Continuing after step 1" in result.stderr
+    assert losses(paused) == pytest.approx(losses(finished), rel=1e-3)
+    # On another CPU, a few moments may fall on the next of their 256 values.
+    ours, theirs = load_file(paused / WEIGHTS), load_file(finished / "model.safetensors")
+    assert max(float((ours[name] - theirs[name]).abs().mean()) for name in theirs) < 2e-5
 
 
 def test_a_finished_run_is_left_alone_and_its_checkpoint_exports_the_same_weights(stored):

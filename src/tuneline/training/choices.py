@@ -35,11 +35,20 @@ class Choices:
     def tuning(self) -> Tuning:
         return Tuning(tuple(self.recorded["parts"]), Squash(**self.recorded["squash"]))
 
+    @property
+    def embedding_optim_bits(self) -> int:
+        return _embedding_optim_bits(self.recorded)
+
+
+def _embedding_optim_bits(kept: Mapping[str, Any]) -> int:
+    """The bits of 8-bit Adam's state for embeddings. Runs that did not record it stored 8."""
+    return kept.get("embedding_optim_bits", 8) if kept else 32
+
 
 def _for_the_run(
     config: Config, base: Base, hardware: Hardware, length: int, kept: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """On another kind of device, only the precision is kept."""
+    """On another kind of device, only the precision and the optimizer's layout are kept."""
     where = {"device": hardware.device, "tuned": config.train.tuned}
     if where.items() <= kept.items():
         return dict(kept)
@@ -47,7 +56,8 @@ def _for_the_run(
     if config.train.tuned:
         device = torch.device(hardware.device)
         tuning = probe.choose(probe_model(config, base), length, device, DTYPES[precision])
-    return {**where, "precision": precision, **asdict(tuning), "stages": {}}
+    lasting = {"precision": precision, "embedding_optim_bits": _embedding_optim_bits(kept)}
+    return {**where, **lasting, **asdict(tuning), "stages": {}}
 
 
 def settle(

@@ -51,7 +51,7 @@ def train(config: Config, run: RunFolder, confirm: Callable[[], None]) -> None:
     chosen = ranks.decided_by_first(
         lambda: choices.settle(config, base, hardware, prepared, orders, tried.get("choices", {}))
     )
-    setup = Setup(config, base, device, chosen.dtype, chosen.tuning)
+    setup = Setup(config, base, device, chosen.dtype, chosen.tuning, chosen.embedding_optim_bits)
     engine = build_engine(setup)
     engine.objective.train()
 

@@ -23,6 +23,7 @@ class Setup:
     device: torch.device
     dtype: torch.dtype  # Of the computation. Master weights and summed gradients are fp32.
     tuning: Tuning
+    embedding_optim_bits: int = 32  # Of the state that an 8-bit optimizer keeps for embeddings.
 
 
 class Engine(Protocol):

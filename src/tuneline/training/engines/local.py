@@ -41,6 +41,7 @@ class Local:
             if setup.dtype != torch.float32 and not any(part in name for part in strict):
                 parameter.data = rounded(master)
                 self._copies.append((parameter, master))
+        self._in_32_bits = optimizers.embeddings(model) if setup.embedding_optim_bits == 32 else ()
         if setup.device.type == "cpu" and "head" in setup.tuning.parts:
             self._spare_tables(sums)
 
@@ -58,7 +59,7 @@ class Local:
 
     def start_stage(self, train: Train) -> None:
         self.__dict__.pop("optimizer", None)  # Frees the last stage's state before making more.
-        self.optimizer = optimizers.build(self.masters, train)
+        self.optimizer = optimizers.build(self.masters, train, self._in_32_bits)
 
     def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         loss, sums = self.objective(batch, scale)
