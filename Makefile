@@ -7,7 +7,7 @@ COMPILED := tuneline-compiled,trl-fastest
 LONG := 50
 QUESTION := What does tuneline do when my job is killed?
 
-.PHONY: setup demo lint test test-fast docs bench
+.PHONY: setup demo lint test test-gpu test-fast docs bench
 
 setup: .venv/installed .venv/transformers4
 
@@ -39,10 +39,15 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not gpu"
+	$(MAKE) test-gpu
+
+# On this machine's GPU, or on a simulated one where there is none.
+test-gpu: setup
+	$(PYTEST) -m gpu --simulate-cuda
 
 test-fast: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not gpu"
 
 # The benchmarks of docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
 bench: setup

@@ -16,7 +16,7 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "HF_TOKEN
 
 from hypothesis import settings  # noqa: E402
 
-from tests import tiny  # noqa: E402
+from tests import simulated_cuda, tiny  # noqa: E402
 from tests.hub_server import hub  # noqa: E402, F401
 from tuneline.config.schema import merge  # noqa: E402
 
@@ -24,12 +24,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate-cuda",
+        action="store_true",
+        help="with a CPU-only torch, run the gpu tests on a simulated device",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate-cuda") and simulated_cuda.possible():
+        simulated_cuda.enable()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
+            reason = "no CUDA device; `make test-gpu` simulates one, if torch is a CPU-only build"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)
