@@ -39,6 +39,7 @@ def test_every_target_is_predicted_once_from_its_own_context(examples, limit, sh
             ids, positions = (batch.inputs[name][0] for name in ("input_ids", "position_ids"))
             assert len(ids) <= limit or len(group) == 1
             queries, ends, keys, *_ = batch.layout
+            assert len(keys) <= packing.MOST_SHARING * limit or len(group) == 1
             for row, label in zip(batch.rows.tolist(), batch.labels.tolist(), strict=True):
                 owner = int(torch.searchsorted(queries, row, right=True)) - 1
                 seen = keys[ends[owner] : ends[owner + 1] - (queries[owner + 1] - 1 - row)]
@@ -76,6 +77,41 @@ def test_a_common_prefix_is_computed_once():
     assert batches.flat(group, share=True, last_token=False).inputs["input_ids"].shape == (1, 108)
 
 
+def sharers(count, prefix, own):
+    trained = np.arange(prefix + own) >= prefix
+    rows = [np.array([7] * prefix + [8 + n] * own) for n in range(count)]
+    return [Example(input_ids=ids, trained=trained, source="x", target_ids=None) for ids in rows]
+
+
+def test_a_pack_of_short_answers_to_a_long_prompt_is_limited_by_its_keys():
+    # All 64 would fit as 564 tokens, but would copy 32,000 keys where 16,000 are allowed.
+    groups = packing.flat_groups(sharers(64, 500, 2), 1000, share=True)
+    assert [len(group) for group in groups] == [22, 22, 20]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_shared_prefix_is_kept_once_and_its_gradient_is_summed_exactly(device):
+    torch.manual_seed(0)
+    batch = batches.flat(sharers(512, 8, 2), share=True, last_token=False)
+    tokens = batch.inputs["input_ids"].numel()
+    states = [torch.randn(1, heads, tokens, 8).bfloat16() for heads in (4, 2, 2)]
+
+    exact = [t.double().requires_grad_() for t in states]
+    sees = torch.eye(tokens, dtype=torch.bool)
+    sees[:, :8] = torch.ones(tokens, 8, dtype=torch.bool).tril()
+    torch.nn.functional.scaled_dot_product_attention(*exact, sees, enable_gqa=True).sum().backward()
+
+    inputs, saved = [t.to(device).requires_grad_() for t in states], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layout = batch.to(torch.device(device)).layout
+        out, _ = attention.packed_attention(None, *inputs, None, pack=layout)
+    out.sum().backward()
+    assert max(t.numel() for t in saved if t.ndim > 1) == inputs[0].numel()
+    for found, expected in zip(inputs[1:], exact[1:], strict=True):
+        found, expected = found.grad.cpu()[..., :8, :], expected.grad[..., :8, :]
+        assert (found - expected).norm() < 0.005 * expected.norm()
+
+
 @pytest.mark.parametrize("length", [30, 500, 5000])
 def test_attention_keeps_a_bounded_number_of_weights_for_each_token(length):
     ids, trained = np.arange(length + 1), np.arange(length + 1) > 0
@@ -88,10 +124,11 @@ def test_attention_keeps_a_bounded_number_of_weights_for_each_token(length):
 def test_attention_with_dropout_has_the_gradient_of_what_it_computed(keep):
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 150, 2, 4), torch.randn(2, 150, 4), torch.randn(2, 150, 4)
-    ends = torch.tensor([0, 140, 150])
+    keys = torch.cat([torch.arange(140), torch.arange(30), torch.arange(140, 150)])
+    layout = (keys, torch.tensor([0, 140, 150]), torch.tensor([0, 140, 180]))
 
     def f(*inputs):
-        out, _ = attention.attend(*inputs, ends, ends, torch.tensor(5), 0, 0.0, 0.3, keep)
+        out, _ = attention.attend(*inputs, *layout, torch.tensor(5), 0, 0.0, 0.3, keep)
         return out.double().sin().sum()
 
     inputs = [t.requires_grad_() for t in (q, k, v)]

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from tuneline.training import shared_keys
 from tuneline.training.batches import Layout
 from tuneline.training.dropout import masks, new_seed
+from tuneline.training.flash import flash
 
 NAME = "tuneline"
 # Queries scored at once, and a third as many in a long example, whose scores outgrow the cache.
@@ -69,6 +71,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    index: Tensor,
     query_ends: Tensor,
     key_ends: Tensor,
     seed: Tensor,
@@ -77,11 +80,13 @@ def attend(
     dropout: float,
     keep: int,
 ) -> tuple[Tensor, Tensor]:
-    """q: [kv heads, tokens, group, d], already scaled. k, v: [kv heads, keys, d].
+    """q: [kv heads, tokens, group, d], already scaled. k, v: [kv heads, tokens, d].
 
-    Returns the output, and up to `keep` softmax weights for the backward pass. An operator of its
-    own, so that compiled code does not depend on where examples end.
+    `index` is the layout's `keys`. Returns the output, and up to `keep` softmax weights for the
+    backward pass. An operator of its own, so that compiled code does not depend on where examples
+    end.
     """
+    k, v = (shared_keys.copied(t, 1, index) for t in (k, v))
     out, kept = _results(q, v, keep)
     blocks, draw = list(_blocks(query_ends, key_ends, window)), masks(seed, dropout, q.device)
     for (queries, keys), place in zip(blocks, _places(blocks, q, kept), strict=True):
@@ -100,6 +105,7 @@ def _attend_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    index: Tensor,
     query_ends: Tensor,
     key_ends: Tensor,
     seed: Tensor,
@@ -108,7 +114,8 @@ def _attend_backward(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     blocks, draw = list(_blocks(query_ends, key_ends, window)), masks(seed, dropout, q.device)
-    d_out, d_q = d_out.contiguous(), q.new_empty(q.shape)
+    d_out, d_q, given = d_out.contiguous(), q.new_empty(q.shape), (k, v)
+    k, v = (shared_keys.copied(t, 1, index) for t in given)
     summed = torch.float32 if len(blocks) >= len(query_ends) else k.dtype  # Blocks share keys.
     d_k, d_v = (t.new_zeros(t.shape, dtype=summed) for t in (k, v))
     for (queries, keys), weights in zip(blocks, _places(blocks, q, kept), strict=True):
@@ -127,7 +134,8 @@ def _attend_backward(
             d_scores *= slope
         d_q[:, queries] = torch.bmm(d_scores, k[:, keys]).unflatten(1, (-1, q.shape[2]))
         d_k[:, keys].add_(torch.bmm(d_scores.mT, rows.flatten(1, 2)))
-    return d_q, d_k.to(k.dtype), d_v.to(v.dtype)
+    d_k = shared_keys.summed(d_k, 1, index, given[0])
+    return d_q, d_k, shared_keys.summed(d_v, 1, index, given[1])
 
 
 def _results(q: Tensor, v: Tensor, keep: int) -> tuple[Tensor, Tensor]:
@@ -137,29 +145,16 @@ def _results(q: Tensor, v: Tensor, keep: int) -> tuple[Tensor, Tensor]:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *inputs[:6])
-    ctx.settings = inputs[6:-1]
+    ctx.save_for_backward(output[1], *inputs[:7])
+    ctx.settings = inputs[7:-1]
 
 
 attend.register_fake(lambda q, k, v, *rest: _results(q, v, rest[-1]))
 _attend_backward.register_fake(lambda *args: tuple(t.new_empty(t.shape) for t in args[2:5]))
 attend.register_autograd(
-    lambda ctx, d, _: (*_attend_backward(d, *ctx.saved_tensors, *ctx.settings), *[None] * 7),
+    lambda ctx, d, _: (*_attend_backward(d, *ctx.saved_tensors, *ctx.settings), *[None] * 8),
     setup_context=_remember,
 )
-
-
-def _flash(q: Tensor, k: Tensor, v: Tensor, pack: Layout, scale: float, window: int) -> Tensor:
-    """Flash attention aligns each example's last query with its last key, as the layout does."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    # torch 2.11 has no grouped-query option.
-    group = q.shape[0] // k.shape[0]
-    k, v = (
-        t.transpose(0, 1).index_select(0, pack.keys).repeat_interleave(group, 1) for t in (k, v)
-    )
-    bounds = (pack.query_ends, pack.key_ends, pack.longest, pack.longest)
-    return varlen_attn(q.transpose(0, 1), k, v, *bounds, scale=scale, window_size=(window - 1, 0))
 
 
 def packed_attention(
@@ -180,15 +175,15 @@ def packed_attention(
     q, k, v = query[0].to(value.dtype), key[0].to(value.dtype), value[0]
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     window = sliding_window or 0
+    layout = (pack.keys, pack.query_ends, pack.key_ends)
     if q.is_cuda and q.dtype == torch.bfloat16 and not (dropout or softcap):
-        return _flash(q, k, v, pack, scale, window)[None], None
+        by_token = (t.transpose(0, 1) for t in (q, k, v))
+        return flash(*by_token, *layout, pack.longest, scale, window)[0][None], None
     q = (q * scale).unflatten(0, (k.shape[0], -1)).transpose(1, 2).contiguous()
-    k, v = k.index_select(1, pack.keys), v.index_select(1, pack.keys)
     seed = new_seed() if dropout else torch.zeros((), dtype=torch.int64)
     # A soft cap's slope needs the scores again.
     keep = 0 if softcap else query.shape[1] * pack.kept_weights
-    ends = (pack.query_ends, pack.key_ends)
-    out, _kept = attend(q, k, v, *ends, seed, window, softcap or 0.0, dropout, keep)
+    out, _kept = attend(q, k, v, *layout, seed, window, softcap or 0.0, dropout, keep)
     return out.transpose(0, 1).flatten(1, 2)[None], None
 
 

@@ -51,6 +51,14 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
     model.config.get_text_config()._attn_implementation = name
 
 
+def _predicting(states: Tensor, batch: Batch) -> Tensor:
+    """The model's states at the positions that predict a target, a row for each target."""
+    rows = states.flatten(0, -2)
+    # A token of a shared prefix may predict for many examples. Their gradients are added in fp32.
+    repeated = batch.layout and len(batch.needed) < len(batch.rows) and torch.is_grad_enabled()
+    return (rows.float() if repeated else rows).index_select(0, batch.rows).to(rows.dtype)
+
+
 class Objective(nn.Module):
     """The module that an engine wraps. It may change `model`'s layers, but never its parameters."""
 
@@ -150,7 +158,7 @@ class Objective(nn.Module):
         project, results = head.forward, []
 
         def forward(hidden: Tensor) -> Tensor:
-            rows = hidden.flatten(0, -2).index_select(0, batch.rows)
+            rows = _predicting(hidden, batch)
             found = loss.head_loss(
                 head, project, rows, batch.labels, self.tuning.squash, self.workshop
             )
@@ -169,7 +177,7 @@ class Objective(nn.Module):
             output, entropy, correct = self._through_head(batch)
         else:
             output = self.call_model(batch)
-            logits = logits_in(output).flatten(0, -2).index_select(0, batch.rows)
+            logits = _predicting(logits_in(output), batch)
             entropy, correct = loss.plain_loss(logits, batch.labels)
         total = entropy
         if self.training and isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):

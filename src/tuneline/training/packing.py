@@ -9,6 +9,10 @@ from tuneline.data.examples import Example
 
 Group = list[Example]
 
+# A shared prefix is computed once, but each example gets a copy of its keys and values while a
+# layer attends. A pack holds at most this many keys for each token of its limit.
+MOST_SHARING = 16
+
 
 def size(example: Example) -> int:
     return len(example.input_ids) + (0 if example.target_ids is None else len(example.target_ids))
@@ -52,21 +56,21 @@ def _even(fill: Callable[[int], list[Group]], limit: int) -> list[Group]:
 
 
 def flat_groups(examples: Sequence[Example], limit: int, share: bool) -> list[Group]:
-    """Groups of at most `limit` tokens laid end to end. A longer example goes alone."""
+    """Groups that compute at most `limit` tokens laid end to end. A longer example goes alone."""
     # In dictionary order, an example shares its longest prefix with the one just before it.
     ordered = sorted(examples, key=lambda example: example.input_ids.astype(">u4").tobytes())
     saved = [0, *(shared_tokens(a, b) * share for a, b in zip(ordered, ordered[1:], strict=False))]
 
     def fill(room: int) -> list[Group]:
         groups: list[Group] = []
-        used = 0
+        computed = seen = 0
         for example, shared in zip(ordered, saved, strict=False):
-            if groups and used + size(example) - shared <= room:
+            computed, seen = computed + size(example) - shared, seen + size(example)
+            if groups and computed <= room and seen <= MOST_SHARING * room:
                 groups[-1].append(example)
-                used += size(example) - shared
             else:
                 groups.append([example])
-                used = size(example)
+                computed = seen = size(example)
         return groups
 
     return _even(fill, limit)
