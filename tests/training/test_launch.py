@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def test_each_run_meets_on_a_port_of_its_own_on_loopback():
 
 @slow
 def test_out_of_memory_restarts_with_smaller_packs_and_a_signal_pauses(write_config, tmp_path):
-    train = {"processes": 2, "parallel": "fsdp", "steps": 400, "micro_tokens": 200}
+    train = {"processes": 2, "parallel": "fsdp", "steps": 400, "batch_size": 12}
     config = write_config("a ${local_rank} $$run", train=train, checkpoint={"every_steps": 2})
     faults = Faults(tmp_path / "faults", {"1:1": "run out of memory", "0:3": "wait"})
     launcher = Command("run", config, env=faults.env)
@@ -90,11 +91,27 @@ def test_out_of_memory_restarts_with_smaller_packs_and_a_signal_pauses(write_con
 
     assert "Traceback" not in launcher.expect(75).stderr
     run = RunFolder(tmp_path / "runs" / config.stem)
-    assert run.record()["choices"]["stages"]["main"]["micro_tokens"] == 100
+    half, choices = int((faults.folder / "1:1").read_text()) // 2, run.record()["choices"]
+    assert choices["stages"]["main"]["micro_tokens"] == half
+    (sentence,) = choices["fallbacks"]
+    assert f"with {half} tokens" in sentence and sentence in launcher.stderr
     steps = [line["step"] for line in metrics.read(run.metrics)]
     assert steps == [*range(1, len(steps) + 1)] and 3 <= len(steps) < 400
     assert (run.checkpoints / f"step-{steps[-1]:06d}").is_dir()
     assert not faults.live_ranks()
+
+
+@slow
+def test_one_ranks_later_failure_to_compile_restarts_all_without_compiling(write_config, tmp_path):
+    config = write_config(train={"processes": 2, "compile": True}, checkpoint={"every_steps": 1})
+    faults = Faults(tmp_path / "faults", {"1:3": "lose the compiler"})
+    done = tuneline("run", config, "checkpoint.background=false", env=faults.env).expect(0)
+    record = RunFolder(tmp_path / "runs/tiny").record()
+    cause = f"on rank 1 ({socket.gethostname()}) with OSError: Stale file handle."
+    assert record["choices"]["fallbacks"] == [f"Not compiling: it failed {cause}"]
+    assert cause in done.stderr and "Traceback" not in done.stderr
+    assert record["choices"]["stages"]["main"]["compile"] is False
+    assert [start["step"] for start in record["starts"]] == [0, 2]
 
 
 @slow

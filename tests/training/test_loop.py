@@ -232,22 +232,6 @@ def test_a_diverged_run_fails_and_exports_nothing(write_config, steps):
     assert json.loads((folder / "receipts" / "failure.json").read_text())["id"] == "nan-loss"
 
 
-def test_running_out_of_memory_means_smaller_recorded_packs(write_config, monkeypatch):
-    path = write_config(train={"batch_size": 8})
-    expected, own = column(run(path, "name=roomy"), "loss"), Local.accumulate
-
-    def accumulate(engine, batch, scale, last):
-        sums = own(engine, batch, scale, last)
-        if batch.inputs["input_ids"].numel() > 100:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        return sums
-
-    monkeypatch.setattr(Local, "accumulate", accumulate)
-    folder = run(path)
-    assert column(folder, "loss") == pytest.approx(expected, rel=1e-4)
-    assert record(folder)["choices"]["stages"]["main"]["micro_tokens"] < 200
-
-
 def test_a_resume_that_would_change_the_result_is_refused(write_config, monkeypatch, tmp_path):
     path = write_config()
     with monkeypatch.context() as patch, pytest.raises(Paused):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 
 import psutil
@@ -9,11 +10,25 @@ import torch
 
 from tuneline.errors import TunelineError
 
+_USER_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    # These libraries allocate outside torch's pool, and have errors of their own.
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+
 
 def configure(device: str) -> None:
     """Set the device's allocator up for training, before its first use."""
     if device == "cpu":
         keep_freed_memory()
+    elif device == "cuda" and not any(map(os.environ.get, _USER_SETTINGS)):
+        # Every pack has another size, which would split fixed segments into holes. This is not
+        # set in the environment: torch reads that only once, and vLLM would inherit it.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def keep_freed_memory() -> None:
@@ -58,10 +73,14 @@ def release_memory() -> None:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+        isinstance(error, RuntimeError) and any(word in str(error) for word in _OUT_OF_MEMORY)
     )
+
+
+def explained(error: BaseException) -> TunelineError:
+    """The message for an out-of-memory error that no fallback can handle."""
+    return too_little_memory(any(name in str(error).lower() for name in ("cuda", "cudnn")))
 
 
 def too_little_memory(on_cuda: bool) -> TunelineError:

@@ -3,7 +3,10 @@
 import logging
 import math
 import os
+import socket
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._functorch.config
@@ -17,6 +20,10 @@ log = logging.getLogger(__name__)
 OPTIONS = {"fallback_random": True}  # Dropout draws as in eager code, so the two can be compared.
 # The backward pass computes norms and activations again, rather than have them kept.
 RECOMPUTED = ("materialized_backward", "used_far_apart", "long_fusible_chains")
+
+
+class TrialFailed(Exception):
+    """The compiled trial broke off on this rank, so the ranks could not vote."""
 
 
 def _keep_cache() -> None:
@@ -48,35 +55,75 @@ def turn_off(engine: Engine) -> None:
     engine.objective.compiled, engine.objective.workshop.kernel = {}, loss.loss_and_slope
 
 
-def turn_on(engine: Engine, setup: Setup) -> bool:
-    """False, with the reason logged, if the run has to do without."""
+def from_compiler(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def failure(error: Exception) -> str:
+    """Where compiling failed, and the line of the error that says why."""
+    inner = getattr(error, "inner_exception", error)  # The compiler wraps its backend's errors.
+    cause = str(inner).strip().partition("\n")[0]
+    where = f" on rank {ranks.rank()} ({socket.gethostname()})" if ranks.count() > 1 else ""
+    return f"it failed{where} with {type(inner).__name__}{': ' if cause else ''}{cause}"
+
+
+def _compiled(function: Callable[..., Any], failures: list[str]) -> Callable[..., Any]:
+    """Compile `function` at its first call. If that fails, add to `failures` and run it eagerly.
+
+    The pass then goes on, so this rank still joins the collectives that the others wait in.
+    """
+    compiled = torch.compile(function, dynamic=True, options=OPTIONS)
+    # Each function keeps its first choice: activation checkpointing must run the same code twice.
+    chosen: Callable[..., Any] | None = None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal chosen
+        if chosen is None and not failures:
+            try:
+                result, chosen = compiled(*args, **kwargs), compiled
+                return result
+            except Exception as error:  # No compiler, or code that it cannot handle.
+                failures.append(failure(error))
+        chosen = chosen or function
+        return chosen(*args, **kwargs)
+
+    return call
+
+
+def turn_on(engine: Engine, setup: Setup) -> str | None:
+    """Compile on every rank or on none. Returns the reason if on none, the same on every rank.
+
+    Raises TrialFailed if the compiled trial breaks off before the ranks can vote.
+    """
     objective, began = engine.objective, time.monotonic()
     if objective.compiled:
-        return True
+        return None
     log.info("Compiling the model's layers.")
     _keep_cache()
     # Two sizes that are equal by chance would be taken as equal for ever, and compiled again.
     torch.fx.experimental._config.use_duck_shape = False
+    # The backward pass compiles with the forward pass, where a failure can be caught.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
     for ban in RECOMPUTED:
         setattr(torch._functorch.config, f"ban_recompute_{ban}", False)
     eager = _trial(engine, setup)
     forwards = objective.layer_forwards
     if "last_layer" in objective.tuning.parts:
         forwards = forwards[:-1]  # It differs from the rest, and would double the wait.
-    objective.compiled = {
-        index: torch.compile(forward, dynamic=True, options=OPTIONS)
-        for index, forward in enumerate(forwards)
-    }
-    objective.workshop.kernel = torch.compile(loss.loss_and_slope, dynamic=True, options=OPTIONS)
+    failures: list[str] = []
+    objective.compiled = {i: _compiled(forward, failures) for i, forward in enumerate(forwards)}
+    objective.workshop.kernel = _compiled(loss.loss_and_slope, failures)
     try:
         pairs = zip(_trial(engine, setup), eager, strict=True)
-        same = all(math.isclose(a, b, rel_tol=probe.TOLERANCE[setup.dtype]) for a, b in pairs)
-        objection = None if same else "the result differs from the plain path's"
-    except Exception as error:  # No compiler, or code that it cannot handle.
-        objection = str(error).strip().partition("\n")[0] or type(error).__name__
-    if objection:
-        log.info("Not compiling: %s", objection)
+    except Exception as error:
+        turn_off(engine)
+        if ranks.connection_broke(error):
+            raise
+        raise TrialFailed(failures[0] if failures else failure(error)) from error
+    if not all(math.isclose(a, b, rel_tol=probe.TOLERANCE[setup.dtype]) for a, b in pairs):
+        failures.append("the result differs from the plain path's")
+    if objection := next((found[0] for found in ranks.gather(failures) if found), None):
         turn_off(engine)
     else:
         log.info("Compiled in %.0f s.", time.monotonic() - began)
-    return not objection
+    return objection

@@ -26,6 +26,7 @@ from tuneline.runs import atomic, lease
 from tuneline.runs.folder import RunFolder
 from tuneline.runs.hardware import Hardware
 from tuneline.training import devices, resume, stopping
+from tuneline.training.fallbacks import Fallback
 from tuneline.training.meeting import LOOPBACK, POLL_SECONDS, Meeting, Report, deciding
 
 log = logging.getLogger(__name__)
@@ -163,22 +164,18 @@ def _lost(node: str) -> TunelineError:
 
 def launch(config: Config, run: RunFolder, hardware: Hardware) -> None:
     """Train the frozen run on every rank, under the caller's lease. Raises what a rank raised."""
-    stop, tried = stopping.Request(), set()
+    stop = stopping.Request()
+    tried: list[Fallback] = []
     if not resume.record_to_continue(run):
         run.drop_record()  # Its choices may have been made for another model.
     with stopping.handled(stop):
         while True:
             report = _attempt(run, hardware.processes_per_node(config.train), stop)
-            if not report.code or report.findings[0]["id"] != "smaller-packs":
+            if not report.fallback or (fallback := Fallback(**report.fallback)) in tried:
                 break
-            # The rank that ran out of memory has recorded a smaller plan.
-            plans = json.dumps((run.record() or {}).get("choices"))
-            if plans in tried:
-                break
-            tried.add(plans)
-            log.warning(
-                "%s Starting again from the last checkpoint.", report.findings[0]["message"]
-            )
+            tried.append(fallback)
+            fallback.keep(run)
+            log.warning("%s Starting again from the last checkpoint.", fallback.sentence)
             if stop.asked:
                 raise Paused("Paused at the last checkpoint.", "Run the same command to continue.")
     if report.details:

@@ -5,6 +5,8 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from tuneline.config.schema import Stage
 from tuneline.data.order import Order
 from tuneline.data.prepare import Prepared
@@ -54,19 +56,9 @@ class Loop:
     def step(self) -> None:
         at, train, began = self.at, self.stage.train, time.perf_counter()
         number = at.stage_step + 1
-        while True:
-            try:
-                work = self.upcoming or self.work(number)
-                steps.seed(train.seed, at.step + 1)
-                sums = steps.accumulate(self.engine, work)
-                break
-            except Exception as error:
-                if not allocator.out_of_memory(error):
-                    raise
-            self.upcoming = None
-            self.tuner.shrink()  # Out here, the exception no longer holds the pass's tensors.
-        # A GPU is still busy with this step while the next is prepared.
-        self.upcoming = self.work(number + 1) if number < self.order.total_steps else None
+        examples = self.upcoming.examples if self.upcoming else self.order.step(number)
+        sums, work = self.tuner.attempt(self.accumulate, examples, self.upcoming, backward=True)
+        self.upcoming = self.prepare(number + 1)  # A GPU is still busy with this step meanwhile.
         scores = steps.scores(ranks.total(sums), work.targets)
         norm = self.engine.gradient_norm()
         rate = schedule.learning_rate(train, number, self.order.total_steps)
@@ -88,9 +80,19 @@ class Loop:
             raise _diverged(f"was not finite for {at.skipped_in_a_row} steps in a row", at)
         self.heap.after_step(work.largest_pack)
 
-    def work(self, number: int) -> steps.Work:
-        examples = self.order.step(number)
-        return steps.divide(self.engine, examples, self.tuner.micro_tokens, self.tuner.device)
+    def accumulate(self, work: steps.Work) -> Tensor:
+        steps.seed(self.stage.train.seed, self.at.step + 1)
+        return steps.accumulate(self.engine, work)
+
+    def prepare(self, number: int) -> steps.Work | None:
+        """A step's work, ahead of time. If memory runs out, the step will divide it itself."""
+        if number <= self.order.total_steps:
+            try:
+                return self.tuner.divide(self.order.step(number))
+            except Exception as error:
+                if not allocator.out_of_memory(error):
+                    raise
+        return None
 
     def finished(self) -> bool:
         patience = self.stage.train.patience
@@ -110,14 +112,8 @@ class Loop:
 
     def validate(self) -> None:
         assert self.data.validation is not None
-        at, tuner = self.at, self.tuner
-        scores = steps.validate(
-            self.engine,
-            self.data.validation,
-            tuner.micro_tokens,
-            tuner.device,
-            lambda: self.journal.due(at)[0],
-        )
+        at, examples = self.at, self.data.validation
+        scores = steps.validate(examples, self.tuner.evaluate, lambda: self.journal.due(at)[0])
         if scores is None:
             return
         loss = scores["val_loss"] if math.isfinite(scores["val_loss"]) else None
@@ -136,8 +132,8 @@ class Loop:
         train = self.data.train
         shortest = [train.get(int(index)) for index in train.lengths.argsort(kind="stable")[:3]]
         for example in shortest:
-            work = steps.divide(self.engine, [example], self.tuner.micro_tokens, self.tuner.device)
-            if math.isfinite(steps.evaluate(self.engine, work)[0]):
+            (loss, *_), _ = self.tuner.evaluate([example])
+            if math.isfinite(loss):
                 return
         raise _diverged("is not finite with the final weights", at)
 

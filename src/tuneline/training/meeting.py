@@ -8,10 +8,13 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
+from typing import Any
 
-from torch.distributed import DistError, TCPStore
+from torch.distributed import TCPStore
 
 from tuneline.errors import Finding, Paused, Refused, TunelineError
+from tuneline.training import allocator, ranks
+from tuneline.training.fallbacks import Restart
 
 LOOPBACK = "127.0.0.1"
 # How long ranks wait for one that is busy, say preparing the data. A dead one is seen at once.
@@ -20,7 +23,6 @@ POLL_SECONDS = 0.1
 
 _REPORTS = "tuneline/reports"
 _ERRORS = {kind.exit_code: kind for kind in (TunelineError, Refused, Paused)}
-_ECHOES = ("gloo/transport", "by peer", "NCCL error", "NCCL communicator")
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,18 @@ class Report:
     findings: list[dict[str, str]] = field(default_factory=list)
     details: str = ""  # The traceback of an error that tuneline does not know.
     echo: bool = False  # It says no more than that another rank is gone.
+    fallback: dict[str, Any] | None = None  # The rank asks for a restart with this Fallback.
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Report":
+        if allocator.out_of_memory(error):
+            error = allocator.explained(error)
         if isinstance(error, TunelineError):
-            return cls(rank, error.exit_code, list(map(asdict, error.findings)))
-        echo = isinstance(error, DistError) or any(words in str(error) for words in _ECHOES)
+            fallback = asdict(error.fallback) if isinstance(error, Restart) else None
+            return cls(rank, error.exit_code, list(map(asdict, error.findings)), fallback=fallback)
         finding = Finding("rank-failed", "error", f"Rank {rank}: {type(error).__name__}: {error}")
-        return cls(rank, 1, [asdict(finding)], "".join(traceback.format_exception(error)), echo)
+        details = "".join(traceback.format_exception(error))
+        return cls(rank, 1, [asdict(finding)], details, ranks.connection_broke(error))
 
     @classmethod
     def of_death(cls, rank: int, status: int) -> "Report":

@@ -8,6 +8,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+_BROKEN = ("gloo/transport", "by peer", "NCCL error", "NCCL communicator")
+
 
 def _many() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
@@ -19,6 +21,11 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size() if _many() else 1
+
+
+def connection_broke(error: BaseException) -> bool:
+    """Whether the error says no more than that another rank cannot be reached."""
+    return isinstance(error, dist.DistError) or any(words in str(error) for words in _BROKEN)
 
 
 def total(values: Tensor) -> list[float]:

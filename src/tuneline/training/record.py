@@ -94,10 +94,14 @@ def _asked(stage: Stage) -> dict[str, Any]:
     return {field: getattr(stage.train, key) for field, key in SETTINGS.items()}
 
 
+def plan_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
+    return {**asdict(plan), "asked": _asked(stage)}
+
+
 def keep_plan(run: RunFolder, stage: Stage, plan: Plan) -> None:
     record = run.record()
     assert record is not None
-    record["choices"]["stages"][stage.name] = {**asdict(plan), "asked": _asked(stage)}
+    record["choices"]["stages"][stage.name] = plan_entry(stage, plan)
     run.write_record(record)
 
 

@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,30 +17,63 @@ from tuneline.training.engines.engine import Engine
 VALIDATION_ROUND = 32  # Examples for each rank between two looks at the stop request.
 
 
-@dataclass(frozen=True)
+class Pack(NamedTuple):
+    """The size of one forward pass."""
+
+    tokens: int
+    examples: int
+
+    @classmethod
+    def of(cls, batch: Batch, examples: int) -> "Pack":
+        ids = (tensor for name, tensor in batch.inputs.items() if name.endswith("input_ids"))
+        return cls(sum(tensor.numel() for tensor in ids), examples)
+
+
+@dataclass
 class Work:
     """This rank's passes over a set of examples, and the counts of the whole set."""
 
+    examples: Sequence[Example]
+    limit: int
     batches: list[Batch]
+    packs: list[Pack]
     tokens: int
     targets: int
+    current: Pack | None = None  # The pass that was begun last.
 
     @property
     def largest_pack(self) -> int:
-        return max(batch.inputs["input_ids"].numel() for batch in self.batches)
+        return max(self.packs).tokens
+
+    def passes(self) -> Iterator[Batch]:
+        for batch, pack in zip(self.batches, self.packs, strict=True):
+            self.current = pack
+            yield batch
 
 
-def divide(engine: Engine, examples: Sequence[Example], limit: int, device: torch.device) -> Work:
-    """Every rank gets as many passes as the busiest, because sharded engines work in lockstep."""
+def divide(
+    engine: Engine, examples: Sequence[Example], limit: int, device: torch.device | None
+) -> Work:
+    """Pack this rank's share of the examples, and move the packs to `device` if there is one.
+
+    Every rank gets as many passes as the busiest, because sharded engines work in lockstep.
+    """
     objective = engine.objective
     shares = [
         objective.groups(share, limit) for share in packing.over_ranks(examples, ranks.count())
     ]
-    mine = [objective.batch(group) for group in shares[ranks.rank()]]
+    groups = shares[ranks.rank()]
+    mine = [objective.batch(group) for group in groups]
+    packs = [Pack.of(batch, len(group)) for batch, group in zip(mine, groups, strict=True)]
     if missing := max(map(len, shares)) - len(mine):
-        mine += [replace(objective.batch([min(examples, key=packing.size)]), weight=0.0)] * missing
+        filler = replace(objective.batch([min(examples, key=packing.size)]), weight=0.0)
+        mine += [filler] * missing
+        packs += [Pack.of(filler, 1)] * missing
     return Work(
-        [batch.to(device) for batch in mine],
+        examples,
+        limit,
+        [batch.to(device) for batch in mine] if device else mine,
+        packs,
         sum(map(packing.size, examples)),
         sum(map(packing.targets, examples)),
     )
@@ -56,7 +90,7 @@ def seed(run_seed: int, step: int) -> None:
 def accumulate(engine: Engine, work: Work) -> torch.Tensor:
     """Add up the gradient of the mean loss over the step's targets, never waiting for a GPU."""
     last = len(work.batches) - 1
-    sums = [engine.accumulate(b, 1 / work.targets, i == last) for i, b in enumerate(work.batches)]
+    sums = [engine.accumulate(b, 1 / work.targets, i == last) for i, b in enumerate(work.passes())]
     return torch.stack(sums).sum(0)
 
 
@@ -70,25 +104,25 @@ def scores(sums: Sequence[float], targets: int) -> dict[str, float]:
 def evaluate(engine: Engine, work: Work) -> list[float]:
     engine.objective.eval()
     try:
-        return ranks.total(torch.stack([engine.evaluate(batch) for batch in work.batches]).sum(0))
+        return ranks.total(torch.stack([engine.evaluate(batch) for batch in work.passes()]).sum(0))
     finally:
         engine.objective.train()
 
 
 def validate(
-    engine: Engine,
     examples: Examples,
-    limit: int,
-    device: torch.device,
+    measure: Callable[[list[Example]], tuple[list[float], int]],
     interrupted: Callable[[], bool],
 ) -> dict[str, float] | None:
-    """None if it was interrupted: a long validation must not hold up a stop."""
+    """Score the examples in rounds, for each of which `measure` gives the sums and targets.
+
+    Returns None if it was interrupted: a long validation must not hold up a stop.
+    """
     sums, targets, size = np.zeros(3), 0, VALIDATION_ROUND * ranks.count()
     for start in range(0, len(examples), size):
         if start and interrupted():
             return None
         some = [examples.get(index) for index in range(start, min(start + size, len(examples)))]
-        work = divide(engine, some, limit, device)
-        sums += evaluate(engine, work)
-        targets += work.targets
+        found, count = measure(some)
+        sums, targets = sums + found, targets + count
     return {f"val_{name}": value for name, value in scores(sums.tolist(), targets).items()}

@@ -1,28 +1,34 @@
-"""Put a stage's plan into effect, record it, and shrink it when memory runs out."""
+"""Put a stage's plan into effect, and fall back when memory runs out or compiling fails."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TypeVar
 
 from tuneline.config.schema import Stage
-from tuneline.config.train import Train
-from tuneline.errors import TunelineError
+from tuneline.data.examples import Example
 from tuneline.runs.folder import RunFolder
-from tuneline.training import allocator, compiling, ranks, record
+from tuneline.training import allocator, compiling, ranks, record, steps
 from tuneline.training.engines.engine import Engine, Setup
+from tuneline.training.fallbacks import Fallback, Restart
 from tuneline.training.plan import Plan
+from tuneline.training.steps import Work
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-def smaller(current: Plan, train: Train, longest: int) -> Plan | None:
-    """What to try after running out of memory, if anything is left to try."""
-    if current.micro_tokens > longest:
-        return replace(current, micro_tokens=max(current.micro_tokens // 2, longest))
-    if not current.checkpointing and train.activation_checkpointing == "auto":
-        return replace(current, checkpointing=True)
-    return None
+
+def smaller(plan: Plan, work: Work, longest: int, may_checkpoint: bool) -> Plan | None:
+    """The plan to try after `work` ran out of memory, or None if no plan would change it."""
+    # The limit may be far above the packs that were made, so their real size is halved.
+    largest = max((pack.tokens for pack in work.packs if pack.examples > 1), default=0)
+    if largest > longest:
+        return replace(plan, micro_tokens=max(largest // 2, longest))
+    if may_checkpoint:
+        return replace(plan, checkpointing=True)
+    failed = work.current or max(work.packs)
+    return replace(plan, micro_tokens=failed.tokens // 2) if failed.examples > 1 else None
 
 
 @dataclass
@@ -34,34 +40,103 @@ class Tuner:
     plan: Plan
     longest: int
 
-    @property
-    def micro_tokens(self) -> int:
-        return self.plan.micro_tokens
-
-    @property
-    def device(self) -> torch.device:
-        return self.setup.device
-
     def apply(self) -> None:
-        self.engine.objective.checkpointing = self.plan.checkpointing
-        if not (self.plan.compile and compiling.turn_on(self.engine, self.setup)):
-            compiling.turn_off(self.engine)
-            self.plan = replace(self.plan, compile=False)
-        if ranks.rank() == 0:
-            record.keep_plan(self.run, self.stage, self.plan)
+        """Record the plan and put it into effect. Every rank calls this."""
+        # The others wait for rank 0, so that run.json exists before any can ask for a restart.
+        ranks.decided_by_first(lambda: record.keep_plan(self.run, self.stage, self.plan))
+        self._configure()
+        while self.plan.compile:
+            try:
+                objection, agreed = compiling.turn_on(self.engine, self.setup), True
+            except compiling.TrialFailed as error:
+                objection, agreed = str(error), False
+            except Exception as error:
+                if not allocator.out_of_memory(error):
+                    raise
+                # The trial's pack is the same under every limit, so a lower one would not help.
+                if self._may_checkpoint():
+                    self._fall_back(*self._with_less_memory(replace(self.plan, checkpointing=True)))
+                    continue
+                objection, agreed = "the trial pass ran out of memory", False
+            if objection is None:
+                return
+            self._fall_back(*self._eager(objection), agreed=agreed)
 
-    def shrink(self) -> None:
-        """With several ranks, one's retry would hang the rest: the launcher starts all again."""
-        plan = smaller(self.plan, self.stage.train, self.longest)
-        if plan is None:
-            raise allocator.too_little_memory(self.device.type == "cuda")
+    def divide(self, examples: Sequence[Example]) -> Work:
+        return steps.divide(self.engine, examples, self.plan.micro_tokens, self.setup.device)
+
+    def attempt(
+        self,
+        passes: Callable[[Work], T],
+        examples: Sequence[Example],
+        ready: Work | None = None,
+        *,
+        backward: bool,
+    ) -> tuple[T, Work]:
+        """Divide the examples and run `passes` on them, again after each fallback that they need.
+
+        `ready` is the examples' work, if it was divided beforehand.
+        """
+        while True:
+            limit = self.plan.micro_tokens
+            work = ready if ready and ready.limit == limit else None
+            try:
+                work = work or self.divide(examples)
+                return passes(work), work
+            except Exception as error:
+                if allocator.out_of_memory(error):
+                    objection = None
+                elif self.plan.compile and compiling.from_compiler(error):
+                    objection = compiling.failure(error)
+                else:
+                    raise
+            # Out here, the exception no longer holds the pass's tensors.
+            if objection:
+                self._fall_back(*self._eager(objection))
+                continue
+            work = work or steps.divide(self.engine, examples, limit, None)
+            plan = smaller(self.plan, work, self.longest, backward and self._may_checkpoint())
+            if plan is None:
+                raise allocator.too_little_memory(self.setup.device.type == "cuda")
+            self._fall_back(*self._with_less_memory(plan))
+
+    def evaluate(self, examples: Sequence[Example]) -> tuple[list[float], int]:
+        """The examples' sums over all ranks, and the number of their targets."""
+        sums, work = self.attempt(
+            lambda work: steps.evaluate(self.engine, work), examples, backward=False
+        )
+        return sums, work.targets
+
+    def _may_checkpoint(self) -> bool:
+        return not self.plan.checkpointing and self.stage.train.activation_checkpointing == "auto"
+
+    def _in_stage(self) -> str:
+        return f" in stage {self.stage.name}" if self.setup.config.stages else ""
+
+    def _eager(self, objection: str) -> tuple[Plan, str]:
+        sentence = f"Not compiling{self._in_stage()}: {objection.rstrip('.')}."
+        return replace(self.plan, compile=False), sentence
+
+    def _with_less_memory(self, plan: Plan) -> tuple[Plan, str]:
+        how = f"{plan.micro_tokens} tokens per forward pass (train.micro_tokens)"
+        if plan.checkpointing:
+            how += " and activation checkpointing (train.activation_checkpointing)"
+        subject = f"Out of memory{self._in_stage()}"
+        return plan, f"{subject}: continuing with {how}. The result is the same."
+
+    def _configure(self) -> None:
+        self.engine.objective.checkpointing = self.plan.checkpointing
+        if not self.plan.compile:
+            compiling.turn_off(self.engine)
+
+    def _fall_back(self, plan: Plan, sentence: str, *, agreed: bool = False) -> None:
+        """Change to `plan`. Unless all ranks have `agreed` to it, they must start again."""
+        fallback = Fallback(self.stage.name, record.plan_entry(self.stage, plan), sentence)
+        if ranks.count() > 1 and not agreed:
+            raise Restart(fallback)
+        log.warning("%s", sentence)
+        ranks.decided_by_first(lambda: fallback.keep(self.run))
         self.plan = plan
-        record.keep_plan(self.run, self.stage, plan)
-        how = " and activation checkpointing" if plan.checkpointing else ""
-        message = f"Out of memory. Going on with packs of {plan.micro_tokens} tokens{how}."
-        if ranks.count() > 1:
-            raise TunelineError(message, id="smaller-packs")
-        log.warning(message)
+        self._configure()
         self.engine.discard()
-        self.engine.objective.checkpointing = plan.checkpointing
         allocator.release_memory()
