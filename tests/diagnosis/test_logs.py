@@ -8,7 +8,7 @@ import pytest
 
 from tuneline.diagnosis import logs, manual
 from tuneline.diagnosis.causes import CAUSES
-from tuneline.diagnosis.explain import explain
+from tuneline.diagnosis.explain import explain, of_failure
 from tuneline.errors import Refused
 
 STEP = "{'loss': 1.52, 'grad_norm': 0.9, 'learning_rate': 1e-05, 'epoch': 0.3}"
@@ -131,6 +131,11 @@ def test_an_empty_log_is_a_cause_and_an_unreadable_one_is_refused(tmp_path):
     for name, words in ("wide.log", "not UTF-8"), ("missing.log", "not a run, a job id or a log"):
         with pytest.raises(Refused, match=words):
             explain(str(tmp_path / name))
+
+
+def test_stalled_ranks_are_explained_from_their_receipt():
+    failure = {"step": "train", "id": "ranks-stalled", "message": "No progress.", "fix": ""}
+    assert "continues from the last checkpoint" in of_failure(failure).fix
 
 
 def test_the_troubleshooting_page_is_current():

@@ -93,6 +93,18 @@ def test_exit_0_with_empty_or_partial_results_is_a_failure(cli, trained, written
     assert "| evaluate failed |" in (run.path.parent / "SCORES.md").read_text()
 
 
+@pytest.mark.slow
+def test_an_evaluation_that_cannot_use_its_jobs_gpu_is_refused(cli, trained, tmp_path, monkeypatch):
+    tiny_task(tmp_path / "tasks")
+    settings = {"tasks": ["colours"], "include_path": str(tmp_path / "tasks")}
+    run = trained(evaluate=settings, publish={"repo": None})
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "To use the CPU, set evaluate.gpus: 0" in cli("evaluate", run.path, code=2).err
+    assert run.done() == ["train", "export"]
+    assert cli("why", run.path, "--json").json()["cause"] == "no-gpu-visible"
+
+
 def test_check_finds_what_would_stop_the_evaluation(write_config, tmp_path):
     def ids(**evaluate):
         return [f.id for f in findings(load_config(write_config(evaluate=evaluate)))]

@@ -85,6 +85,29 @@ def test_a_permanent_error_cancels_the_spares(site):
     assert site.why()["cause"] == site.why(site.links()[0])["cause"] == "module-not-found"
 
 
+def test_a_job_whose_torch_cannot_use_its_gpu_ends_the_chain(site, write_config):
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("this machine's torch can use a GPU")
+    config = write_config("job", train={"device": "auto"}, slurm={"gpus": 1, "time": "10"})
+    tuneline("submit", config).expect()
+    assert site.ended() == "failed"
+    (log,) = site.run.glob("logs/*.log")
+    assert "(SLURM_STEP_GPUS=0)" in log.read_text() and not (site.run / "metrics.jsonl").exists()
+    assert site.slurm.call("sacct", "-nXo", "ExitCode", "-j", site.links()[0]).strip() == "2:0"
+    for target in (site.run, site.links()[0], log):
+        assert site.why(target)["cause"] == "no-gpu-visible"
+
+
+def test_a_job_queued_from_a_gpu_job_is_not_told_of_that_jobs_gpus(site):
+    inside = {"SLURM_JOB_ID": "999999", "SLURM_JOB_GPUS": "3", "CUDA_VISIBLE_DEVICES": "3"}
+    site.submit("env > seen", env=inside).expect()
+    assert site.ended() == "finished"
+    seen = dict(line.partition("=")[::2] for line in (site.folder / "seen").read_text().split("\n"))
+    assert "SLURM_JOB_ID" in seen and not seen.keys() & {"SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"}
+
+
 def test_a_chain_that_runs_out_is_paused_and_can_be_submitted_again(site):
     command = "echo >> count; test $(wc -l < count) = 3 || exit 75"
     site.submit(command, "slurm.restarts=1").expect()

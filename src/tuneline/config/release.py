@@ -96,7 +96,7 @@ class Evaluate(Section):
     )
     """Run this instead of lm-eval. It reads the folder `{model}` and writes `{results}`."""
     gpus: int | None = Field(default=None, ge=0)
-    """GPUs to evaluate on. Default: all that are there, and for a job one, or `tensor_parallel`."""
+    """GPUs to use; 0 for the CPU. Default: all there are; for a job one, or `tensor_parallel`."""
     time: str | None = None
     """Time limit of the evaluation job. Default: `slurm.time`."""
 

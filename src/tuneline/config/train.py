@@ -42,7 +42,7 @@ class Train(Section):
     compile: Switch = "auto"
     """Compile the model's layers. `auto`: when the run is long enough to repay it."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """`auto`: CUDA, else MPS, else the CPU."""
+    """`auto`: CUDA, else MPS, else the CPU. A job that has GPUs uses the CPU only with `cpu`."""
     processes: Literal["auto"] | Count = "auto"
     """Processes per node. `auto`: one per GPU."""
     parallel: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"

@@ -128,23 +128,30 @@ _ENVIRONMENT = (
     Cause(
         "driver-too-old",
         "The node's NVIDIA driver is older than this build of PyTorch needs.",
-        "Install a PyTorch built for the CUDA version that `nvidia-smi` shows on a compute node, "
-        "or for an older one.",
+        "PyPI's torch is built for CUDA 13 and needs driver 580. With driver 525 or later, run "
+        "`pip install --force-reinstall torch==VERSION --index-url "
+        "https://download.pytorch.org/whl/cu126`, for a VERSION up to 2.14. `nvidia-smi` on a "
+        "compute node shows the driver.",
         (
             r"NVIDIA driver on your system is too old|driver version is insufficient for CUDA",
             r"[Ee]rror.*(PTX was compiled with an unsupported toolchain|forward compatibility was)",
+            r"PyTorch cannot use the GPUs of .*: the NVIDIA driver .* is too old",
         ),
     ),
     Cause(
         "no-gpu-visible",
-        "The program needs a GPU and sees none.",
+        "The program needs a GPU, and sees none that its PyTorch can use.",
         "Ask for one (slurm.gpus=1, or `--gres=gpu:1`), submit to a GPU cluster or partition, and "
-        "do not run on the login node. PyTorch must be a CUDA build.",
+        "do not run on the login node. Leave CUDA_VISIBLE_DEVICES as Slurm sets it. PyTorch must "
+        "be a CUDA build with code for the GPU: cu126 covers Maxwell to Hopper, and cu130 covers "
+        "Turing and later.",
         (
             r"Error: (No CUDA GPUs are available|Found no NVIDIA driver)",
             r"Error: Torch not compiled with CUDA enabled",
             r"Error: .*(no CUDA-capable device is detected|with GPUs, no GPUs found)",
             r"Error: Attempting to deserialize object on a CUDA device but",
+            r"Error: .*no kernel image is available for execution on the device",
+            r"PyTorch cannot use the GPUs of (?!.*: the NVIDIA driver .* is too old)",
         ),
         (r"Error: (CUDA error: invalid device ordinal|Your setup doesn't support bf\d+/gpu)",),
         errors=("device-unavailable",),
@@ -185,7 +192,7 @@ _MEMORY_AND_DISK = (
         (
             r"(CUDA|HIP) out of memory\. Tried to allocate|Error: (CUDA|HIP) out of memory",
             r"Error: .*(CUDA|HIP|Triton Error \[CUDA\]|[Cc]uda failure)[^.]*out of memory",
-            r"Error: .*CU(BLAS|DNN)_STATUS_ALLOC_FAILED|WARN Cuda failure .*'out of memory'",
+            r"(?i:error).*CU(BLAS|DNN)_STATUS_ALLOC_FAILED|WARN Cuda failure .*'out of memory'",
             r"Error: No available memory for the cache blocks",
         ),
         errors=("device-memory",),
@@ -352,6 +359,13 @@ _TRAINING = (
             r"Error: (Function '\w+' returned nan values|.*(?i:(nan|non-finite) loss))",
         ),
         errors=("non-finite-weights",),
+    ),
+    Cause(
+        "ranks-stalled",
+        "No rank made progress for a long time, so the launcher ended them all.",
+        "A spare job continues from the last checkpoint; if none is left, submit again. If it "
+        "happens again, put `NCCL_DEBUG: INFO` in slurm.env and look for a faulty node or link.",
+        passing=True,
     ),
     Cause(
         "tp-not-dividing-heads",

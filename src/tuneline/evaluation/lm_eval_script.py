@@ -27,12 +27,11 @@ def find_tasks(request: dict[str, Any]) -> tuple[Any, list[str]]:
 
 def evaluate(request: dict[str, Any], index: Any, tasks: list[str]) -> None:
     import lm_eval
-    import torch
     from lm_eval.utils import handle_non_serializable
 
     model_args, batch_size, device = request["model_args"], request["batch_size"], None
     if request["backend"] == "hf":
-        device = "cuda" if request["gpus"] and torch.cuda.is_available() else "cpu"
+        device = "cuda" if request["gpus"] else "cpu"
         if device == "cpu":
             # Most CPUs emulate 16-bit products, and `auto` grows a batch until a GPU is full.
             model_args.setdefault("dtype", "float32")

@@ -1,7 +1,5 @@
 """How many GPUs can share each layer of a model under vLLM."""
 
-import os
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -50,14 +48,3 @@ def tensor_parallel(heads: Heads | None, gpus: int, asked: int | None = None) ->
             id="tp-over-gpus",
         )
     return asked
-
-
-def visible_gpus() -> int:
-    """Counted without torch, whose CUDA context would stay on the GPU during the evaluation."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(part.strip() not in ("", "-1", "NoDevFiles") for part in chosen.split(","))
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listed.stdout.splitlines())

@@ -29,10 +29,7 @@ def _job_settings(config: Config, profile: Profile, step: str) -> Slurm:
     one_node = config.slurm.model_copy(update={"nodes": 1})
     if step != "evaluate":
         return one_node
-    gpus = config.evaluate.gpus
-    if gpus is None:
-        trained_on_gpus = resources.request(config.slurm, profile).gpus > 0
-        gpus = config.evaluate.tensor_parallel or int(trained_on_gpus)
+    gpus = resources.evaluation_gpus(config, profile)
     update = {"gpus": gpus, "time": config.evaluate.time or config.slurm.time}
     if gpus and gpus != config.slurm.gpus:  # Cores and memory were sized for training's GPUs.
         update |= {"cpus": None, "memory": None}

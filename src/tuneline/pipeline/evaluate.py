@@ -5,14 +5,14 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 from tuneline.errors import Refused
-from tuneline.evaluation import harness
+from tuneline.evaluation import devices, harness
 from tuneline.evaluation.harness import RESULTS, Subject
-from tuneline.evaluation.parallel import visible_gpus
 from tuneline.evaluation.scores import Score, over_seeds, read_results
 from tuneline.evaluation.template import read_template, template_of, with_template
 from tuneline.hub import client, files
@@ -81,7 +81,9 @@ def _template(release: Release, folder: Path) -> str | None:
     return template if settings.chat is True or _trained_as_chat(release) else None
 
 
-def _scores(release: Release, subject: Subject, model: str, identity: object) -> Iterator[Score]:
+def _scores(
+    release: Release, subject: Subject, model: str, identity: object, gpus: Callable[[], int]
+) -> Iterator[Score]:
     """Each seed's results are kept as they come, so a killed evaluation continues."""
     run, settings = release.run, release.config.evaluate
     key = digest(identity, release.measurement("seeds", "base", "chat", "chat_template"))
@@ -95,9 +97,8 @@ def _scores(release: Release, subject: Subject, model: str, identity: object) ->
                 shutil.copyfile(Path(done[0], RESULTS), copy / RESULTS)
         if not folder.exists():
             log.info("Evaluating %s (%s). Log: %s", run.name, folder.name, _log_file(release))
-            gpus = visible_gpus() if settings.gpus is None else min(settings.gpus, visible_gpus())
             harness.evaluate(
-                settings, subject, seed=seed, gpus=gpus, folder=folder, log=_log_file(release)
+                settings, subject, seed=seed, gpus=gpus(), folder=folder, log=_log_file(release)
             )
         for score in read_results(folder / RESULTS, settings.tasks, settings.limit):
             yield replace(score, seed=seed, model=model)
@@ -128,13 +129,14 @@ def evaluate(release: Release) -> str:
         stamp = [(path.name, path.stat().st_mtime) for path in sorted(base.iterdir())]
         subjects["base"] = (base, None, fetched["commits"]["base"] or digest(str(base), stamp))
     scores = []
+    gpus = cache(lambda: devices.claim(config))  # Not asked if every result is already there.
     with tempfile.TemporaryDirectory(prefix="tuneline-") as views:
         for model, (folder, under, identity) in subjects.items():
             view = with_template(folder, template, Path(views, model))
             subject = Subject(view, under, bool(template), remote_code)
             scores += [
                 replace(score, revision=fetched["commits"].get(model), template=template_hash)
-                for score in _scores(release, subject, model, [identity, template_hash])
+                for score in _scores(release, subject, model, [identity, template_hash], gpus)
             ]
     release.note("evaluate", model=release.model, scores=[asdict(score) for score in scores])
     run.drop_receipt("afresh")

@@ -1,5 +1,6 @@
 """From what a person names to `publish` or `evaluate` to run folders with their settings."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from tuneline.pipeline.release import LEASE, export_here
 from tuneline.runs import atomic, lease
 from tuneline.runs.folder import RunFolder, find_runs
 from tuneline.slurm import profiles
+
+log = logging.getLogger(__name__)
 
 LATER_SECTIONS = ("publish", "evaluate", "slurm")
 
@@ -123,7 +126,10 @@ def ready_to_evaluate(releases: Sequence[Release], afresh: bool) -> list[RunFold
     if len(releases) == 1:
         prove_trained(releases[0].run)
     for release in {r.config.evaluate.model_dump_json(): r for r in releases}.values():
-        Refused.raise_for(findings(release.config))
+        found = findings(release.config)
+        Refused.raise_for(found)
+        for warning in found:
+            log.warning("warning: %s", warning)
     runs = [release.run for release in releases]
     for release in releases:
         release.run.freeze(release.config)

@@ -1,4 +1,4 @@
-"""Check that the evaluation can start: its program, tasks, template and tensor-parallel size."""
+"""Check that the evaluation can start: its program, tasks, template and GPUs."""
 
 import os
 import re
@@ -10,12 +10,13 @@ from pathlib import Path
 
 from tuneline.config.schema import Config
 from tuneline.errors import ConfigError, Finding, Refused, TunelineError
-from tuneline.evaluation import harness
-from tuneline.evaluation.parallel import Heads, tensor_parallel, visible_gpus
+from tuneline.evaluation import devices, harness
+from tuneline.evaluation.parallel import Heads, tensor_parallel
 from tuneline.evaluation.template import read_template
 from tuneline.hub.fetch import resolve_small
+from tuneline.runs import gpus
 from tuneline.runs.folder import RunFolder, read_json
-from tuneline.slurm import profiles
+from tuneline.slurm import profiles, resources
 
 SEARCH_SECONDS = 10
 
@@ -87,20 +88,31 @@ def _parallel(config: Config) -> None:
     if fields is None and model.base:
         with suppress(Refused):  # Another check names what is wrong with the base.
             fields = read_json(resolve_small(model.base, model.revision).folder / "config.json")
-    gpus = settings.gpus
-    if gpus is None:
-        gpus = settings.tensor_parallel if profiles.current(config.slurm) else visible_gpus()
-    tensor_parallel(Heads.of((fields or {}) | model.overrides), gpus, settings.tensor_parallel)
+    count = settings.gpus
+    if count is None:
+        count = settings.tensor_parallel if profiles.current(config.slurm) else gpus.visible()
+    tensor_parallel(Heads.of((fields or {}) | model.overrides), count, settings.tensor_parallel)
 
 
-CHECKS: tuple[Callable[[Config], None], ...] = (_harness, _template, _base, _parallel)
+def _gpus(config: Config) -> list[Finding]:
+    if not devices.needs_gpu(config):
+        return []
+    if "SLURM_JOB_ID" not in os.environ and (profile := profiles.current(config.slurm)):
+        asks = resources.evaluation_gpus(config, profile)
+        return devices.job_findings(config.evaluate, profile.driver) if asks else []
+    # Training's own check covers the torch that tuneline runs on.
+    return devices.usable(config)[1] if config.evaluate.environment else []
+
+
+Check = Callable[[Config], list[Finding] | None]  # It raises its error, or returns its findings.
+CHECKS: tuple[Check, ...] = (_harness, _template, _base, _parallel, _gpus)
 
 
 def findings(config: Config) -> list[Finding]:
     found = []
     for check in CHECKS:
         try:
-            check(config)
+            found += check(config) or []
         except TunelineError as error:
             found += error.findings
-    return found
+    return list(dict.fromkeys(found))

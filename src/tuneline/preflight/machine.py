@@ -3,17 +3,34 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+import torch
+
 from tuneline.config.schema import Config
 from tuneline.config.train import Train
 from tuneline.errors import Finding, missing_extra
+from tuneline.runs import gpus
 from tuneline.runs.hardware import Hardware
+from tuneline.slurm.resources import ComputeNodes
+from tuneline.training import devices
 
 
 def _lacking(module: str, what: str, extra: str) -> list[Finding]:
     return [] if find_spec(module) else missing_extra(what, extra).findings
 
 
+def _unusable_gpus(train: Train, hardware: Hardware) -> list[Finding]:
+    if isinstance(hardware, ComputeNodes) and hardware.gpus:
+        build = gpus.Support(torch.__version__, torch.version.cuda, torch.version.hip)
+        obstacle = gpus.build_obstacle(build, hardware.driver)
+        return [gpus.unusable_in_job(obstacle, "slurm.gpus")] if obstacle else []
+    return devices.gpu_findings(train) if hardware.here and not hardware.gpus else []
+
+
 def _device(train: Train, hardware: Hardware) -> Iterator[Finding]:
+    unusable = _unusable_gpus(train, hardware)
+    yield from unusable
+    if any(finding.severity == "error" for finding in unusable):
+        return
     no_gpu = hardware.device != "cpu" and not hardware.gpus
     if no_gpu or train.device not in ("auto", "cpu", hardware.device):
         yield Finding(

@@ -69,6 +69,8 @@ class Profile(Section):
     """Whether the site refuses more cores or memory per GPU than that."""
     cpus_without_gpu: int = Field(default=4, ge=1)
     """Cores to ask for in a job without GPUs."""
+    driver: int | None = Field(default=None, ge=1)
+    """The major version of the compute nodes' NVIDIA driver, as `nvidia-smi` shows it."""
     requires: list[Literal["account", "gpus"]] = []
     """What the site refuses a job without."""
     options: Options = {}

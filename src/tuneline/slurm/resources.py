@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tuneline.config.schema import Config
 from tuneline.config.slurm import Slurm, clock, megabytes, seconds
 from tuneline.config.train import Train
 from tuneline.errors import Finding
@@ -12,6 +13,13 @@ from tuneline.slurm.profile import Partition, Profile
 
 SbatchOptions = dict[str, str | bool]
 _USABLE_GPU_MEMORY = 0.96  # The rest goes to the driver and the CUDA context.
+
+
+@dataclass(frozen=True)
+class ComputeNodes(Hardware):
+    """The hardware of a job that is yet to be queued, as the cluster's profile describes it."""
+
+    driver: int | None = None  # The NVIDIA driver's major version. None: not known.
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,11 @@ class Request:
                 del own[ours]
         return {name: value for name, value in (own | extra).items() if value}
 
-    def hardware(self, train: Train) -> Hardware:
+    def hardware(self, train: Train) -> ComputeNodes:
         gpus = 0 if train.device == "cpu" else self.gpus
         node = self.node or Partition()
         size = node.gpu_memory_gb if gpus else None
-        return Hardware(
+        return ComputeNodes(
             device="cuda" if gpus else "cpu",
             bf16=bool(gpus) and node.bf16,
             cpus=self.cpus,
@@ -67,6 +75,7 @@ class Request:
             nodes=self.settings.nodes,
             name=f"{self.profile.name}'s compute nodes",
             here=False,
+            driver=self.profile.driver,
         )
 
 
@@ -135,6 +144,13 @@ def for_transfer(settings: Slurm, profile: Profile) -> Slurm:
     node = request(settings.model_copy(update=small), profile).node
     limit = seconds(node.max_time or "") if node else None
     return settings.model_copy(update=small | {"time": clock(min(7200, limit or 7200))})
+
+
+def evaluation_gpus(config: Config, profile: Profile) -> int:
+    """How many GPUs the evaluation's job asks for."""
+    if config.evaluate.gpus is not None:
+        return config.evaluate.gpus
+    return config.evaluate.tensor_parallel or int(request(config.slurm, profile).gpus > 0)
 
 
 def _limits(asked: Request) -> Iterator[tuple[str, int | None, int | None, str]]:

@@ -6,6 +6,8 @@ import psutil
 import torch
 
 from tuneline.config.train import Train
+from tuneline.errors import Finding, Refused
+from tuneline.runs import cuda_probe, gpus
 from tuneline.runs.hardware import Hardware
 from tuneline.training import allocator
 
@@ -25,10 +27,24 @@ def threads() -> int:
     return int(asked) if asked.isdigit() and int(asked) else usable_cpus()
 
 
+def _cuda_obstacle(index: int = 0) -> gpus.Obstacle | None:
+    return gpus.obstacle(gpus.Support(**cuda_probe.probe()), index)
+
+
 def available(device: str) -> bool:
-    return {"cuda": torch.cuda.is_available, "mps": torch.mps.is_available}.get(
-        device, lambda: True
-    )()
+    if device == "cuda":
+        return _cuda_obstacle() is None
+    return device != "mps" or torch.mps.is_available()
+
+
+def gpu_findings(train: Train, index: int = 0) -> list[Finding]:
+    """Report GPUs that PyTorch cannot use: an error if they were given or asked for by name."""
+    if train.device not in ("auto", "cuda") or not (obstacle := _cuda_obstacle(index)):
+        return []
+    if not (gpus.given() or gpus.visible()):
+        return []
+    refuse = bool(gpus.given()) or train.device == "cuda" or available("cuda")
+    return [gpus.unusable(obstacle, "train.device", "train.device: cpu", refuse=refuse)]
 
 
 def _host_memory() -> int:
@@ -54,29 +70,31 @@ def detect(train: Train) -> Hardware:
     device: str = train.device
     if device == "auto":
         device = next(filter(available, ("cuda", "mps", "cpu")))
-    gpus, memory, bf16 = 0, None, device == "cpu" and _cpu_has_bf16()
+    count, memory, bf16 = 0, None, device == "cpu" and _cpu_has_bf16()
     if device == "cuda" and available(device):
         # The total, because asking what is free would open a context on a GPU of another rank.
         properties = torch.cuda.get_device_properties(0)
-        gpus, memory, bf16 = (
+        count, memory, bf16 = (
             torch.cuda.device_count(),
             properties.total_memory,
             properties.major >= 8,
         )
     elif device == "mps" and available(device):
-        gpus, memory = 1, torch.mps.recommended_max_memory()
-    return Hardware(device, bf16, threads(), gpus, memory, _host_memory())
+        count, memory = 1, torch.mps.recommended_max_memory()
+    return Hardware(device, bf16, threads(), count, memory, _host_memory())
 
 
 def claim(train: Train, hardware: Hardware) -> torch.device:
     """This rank's device, with threads, allocator and kernels set for training."""
     torch.set_num_threads(threads())
     allocator.configure(hardware.device)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    Refused.raise_for(gpu_findings(train, index))  # `check` has seen only the first node.
     if hardware.device != "cuda":
         return torch.device(hardware.device)
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", index)
     torch.cuda.set_device(device)
     return device
