@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
-from tuneline.models.rounding import rounded
+from tuneline.models.rounding import round_in_place, round_into, rounded, undo_rounding
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (7, 5), (2**16,), (5 * 2**16 + 3,)])
@@ -17,3 +18,31 @@ def test_an_update_that_the_nearest_value_would_lose_survives_on_average(start):
     values = torch.full((2**17,), start + update)
     assert (values.bfloat16() == start).all()
     assert rounded(values).double().mean() - start == pytest.approx(update, rel=1e-6)
+
+
+def by_definition(values):
+    """Add to each value's bits the offset of its index, and cut off the low half."""
+    offsets = np.resize(np.random.RandomState(0).permutation(2**16), len(values)).astype(np.uint32)
+    return torch.from_numpy((values.numpy().view(np.uint32) + offsets & 0xFFFF0000).view("float32"))
+
+
+@pytest.mark.parametrize(
+    ("start", "stop"), [(0, None), (9, 9), (3, 40), (2**16 - 5, 2**16 + 5), (2**17 + 1, -7)]
+)
+def test_a_shard_rounds_as_its_part_of_the_whole_tensor(start, stop):
+    values = torch.randn(7 * 2**16 + 3, generator=torch.Generator().manual_seed(0))
+    shard, expected = values[start:stop].clone(), by_definition(values)[start:stop]
+    lowered = torch.empty_like(shard, dtype=torch.bfloat16)
+    round_into(lowered, shard, start)
+    assert torch.equal(lowered.float(), expected)
+    round_in_place(shard, start)
+    assert torch.equal(shard, expected)
+
+
+def test_rounding_in_place_is_undone_for_any_bits():
+    chance = torch.Generator().manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (5 * 2**16 + 3,), dtype=torch.int32, generator=chance)
+    bits[:6] = torch.tensor([0, 1, -1, -(2**31), 2**31 - 1, 0x7F800000])
+    values = bits.clone().view(torch.float32)
+    undo_rounding(values, round_in_place(values, 11), 11)
+    assert torch.equal(values.view(torch.int32), bits)

@@ -112,6 +112,8 @@ def jobs_on_two():
     for engine in ENGINES:
         yield from (Job(f"{case}-{engine}", CASES[case], engine) for case in CASES)
         yield Job(f"bf16-{engine}", BF16, engine)
+        yield Job(f"bf16-resumed-{engine}", BF16, engine, pause_after=1)
+        yield Job(f"bf16-resumed-{engine}", BF16, engine)
         yield Job(f"paused-{engine}", CASES["uneven"], engine, pause_after=3)
         for name, settings in (("dropout", DROPOUT), ("lora_stages", CASES["lora_stages"])):
             yield Job(f"{name}-resumed-{engine}", settings, engine, pause_after=3)
@@ -222,6 +224,13 @@ def test_a_signal_to_one_rank_pauses_all_and_the_resume_is_exact(runs, engine, c
     record = RunFolder(runs.root / f"{case}-resumed-{engine}").record()
     assert [start["step"] for start in record["starts"]] == [0, 3]
     runs.assert_same(f"{case}-resumed-{engine}", f"{case}-{engine}")
+
+
+@every_engine
+def test_the_resume_is_exact_in_bf16(runs, engine):
+    record = RunFolder(runs.root / f"bf16-resumed-{engine}").record()
+    assert [start["step"] for start in record["starts"]] == [0, 1]
+    runs.assert_same(f"bf16-resumed-{engine}", f"bf16-{engine}")
 
 
 def test_ddp_sums_the_rows_of_a_tied_embedding_in_bf16(runs):

@@ -3,10 +3,12 @@
 Most bases are published in bf16, so each weight starts exactly on a bf16 value, and rounding to the
 nearest undoes every update of less than half a unit: most of a short fine-tune. Here each weight
 rounds up at a threshold of its own, so that the updates survive on average. The thresholds are
-fixed by position, and so a resumed run and the export get the same bits.
+fixed by position, and so every engine, a resumed run and the export get the same bits.
 """
 
+from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,25 +16,54 @@ import torch
 from torch import Tensor
 
 _PERIOD = 2**16
-_CACHED_ROWS = 4  # What a CPU rounds at once.
+_CPU_SLICE = 4 * _PERIOD  # Values rounded at once. These stay in a CPU's cache.
+_GPU_SLICE = 256 * _PERIOD  # These need 64 MiB of temporary memory.
 
 
 @cache
 def _offsets(device: torch.device) -> Tensor:
-    """Each value of the 16 bits that bf16 drops, once. numpy never changes this generator."""
-    return torch.from_numpy(np.random.RandomState(0).permutation(_PERIOD)).to(device, torch.int32)
+    """Each value of the 16 bits that bf16 drops, laid out twice so that a period can start at any.
+
+    numpy never changes this generator.
+    """
+    period = np.random.RandomState(0).permutation(_PERIOD)
+    return torch.from_numpy(np.tile(period, 2)).to(device, torch.int32)
 
 
-def round_into(lowered: Tensor, exact: Tensor) -> None:
-    """Both are contiguous. A value that bf16 can hold stays as it is."""
-    bits, result = exact.detach().view(-1).view(torch.int32), lowered.detach().view(-1)
+def _slices(exact: Tensor, halves: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Matching rows of an fp32 and a 16-bit tensor, as integers, and the offsets of each row."""
+    bits, halves = exact.detach().view(-1).view(torch.int32), halves.detach().view(-1)
+    period = _offsets(exact.device).narrow(0, start % _PERIOD, _PERIOD)
     whole = len(bits) - len(bits) % _PERIOD
-    stride = _CACHED_ROWS * _PERIOD if exact.is_cpu else max(whole, 1)
-    edges = sorted({*range(0, whole, stride), whole, len(bits)})
-    for start, stop in zip(edges, edges[1:], strict=False):
-        offsets = _offsets(exact.device)[: stop - start]
-        raised = bits[start:stop].view(-1, len(offsets)) + offsets
-        result[start:stop].view(torch.int16).copy_(raised.bitwise_right_shift_(16).view(-1))
+    edges = sorted({*range(0, whole, _CPU_SLICE if exact.is_cpu else _GPU_SLICE), whole, len(bits)})
+    for first, stop in pairwise(edges):
+        offsets = period[: stop - first]
+        rows = (-1, len(offsets))
+        yield bits[first:stop].view(rows), halves[first:stop].view(torch.int16).view(rows), offsets
+
+
+def round_into(lowered: Tensor, exact: Tensor, start: int = 0) -> None:
+    """Round fp32 `exact` into bf16 `lowered`. A value that bf16 can hold stays as it is.
+
+    Both are contiguous. For a shard, `start` is the index of its first value in the whole tensor.
+    """
+    for bits, result, offsets in _slices(exact, lowered, start):
+        result.copy_((bits + offsets).bitwise_right_shift_(16))
+
+
+def round_in_place(exact: Tensor, start: int = 0) -> Tensor:
+    """Give an fp32 tensor the values of `round_into`, and return the 16 bits that each has lost."""
+    dropped = torch.empty(exact.shape, dtype=torch.int16, device=exact.device)
+    for bits, low, offsets in _slices(exact, dropped, start):
+        low.copy_(bits.add_(offsets))  # The cast to int16 keeps the low 16 bits.
+        bits.bitwise_and_(-_PERIOD)
+    return dropped
+
+
+def undo_rounding(exact: Tensor, dropped: Tensor, start: int = 0) -> None:
+    """Give a tensor the very bits that it had before `round_in_place`."""
+    for bits, low, offsets in _slices(exact, dropped, start):
+        bits.add_(low.int().bitwise_and_(_PERIOD - 1)).sub_(offsets)
 
 
 def rounded(exact: Tensor) -> Tensor:

@@ -54,7 +54,10 @@ class Engine(Protocol):
         """Forget the gradient without touching weights or optimizer."""
 
     def pieces(self, optimizer: bool) -> list[Piece]:
-        """Live views of what this rank holds of the trained weights, and of the optimizer."""
+        """Live views of what this rank holds of the trained weights, and of the optimizer.
+
+        They hold the exact masters only until the next pass.
+        """
 
     def loaded(self) -> None:
         """The pieces have been overwritten: bring whatever is derived from them up to date."""

@@ -43,6 +43,9 @@ class Fsdp:
             piece.values.copy_(weights[name].view(-1)[piece.start : piece.stop])
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._stored = spread.StoredBuffers(model)
+        # Every gather casts the masters, so they stay rounded from a step's first pass to its last.
+        self._masters = spread.RoundedMasters(lambda name: piece_of(name, self._trained[name]))
+        self._in_bf16 = list(self._trained) if setup.dtype == torch.bfloat16 else []
 
     def parameters_held(self) -> int:
         return sum(local_part(parameter).numel() for parameter in self.objective.parameters())
@@ -52,12 +55,14 @@ class Fsdp:
         self.optimizer = optimizers.build(self._trained, train)
 
     def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+        self._masters.round(self._in_bf16)
         # Every pass scatters its gradient: waiting for the last would keep it whole on each rank.
         loss, sums = self.objective(batch, spread.averaged(scale))
         loss.backward()
         return sums
 
     def evaluate(self, batch: Batch) -> Tensor:
+        self._masters.round(self._in_bf16)
         sums = self.objective(batch, 1.0)[1]
         self.objective.reshard()  # The outermost unit stays gathered for a backward pass.
         return sums
@@ -69,6 +74,7 @@ class Fsdp:
         return spread.sharded_norm(self._gradients(), self._device)
 
     def update(self, learning_rate: float, clip: float) -> None:
+        self._masters.restore()
         spread.prepare_step(self.optimizer, self._gradients(), learning_rate, clip)
         self.optimizer.step()
         self.discard()
@@ -78,6 +84,7 @@ class Fsdp:
         self.optimizer.zero_grad()
 
     def pieces(self, optimizer: bool) -> list[Piece]:
+        self._masters.restore()
         tensors = {f"weights/{n}": t for n, t in (self._trained | self._stored.now()).items()}
         for name, parameter in self._trained.items() if optimizer else ():
             state = self.optimizer.state[parameter]

@@ -1,11 +1,13 @@
 """What the engines of several processes have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tuneline.checkpoints.pieces import Piece
+from tuneline.models.rounding import round_in_place, undo_rounding
 from tuneline.models.skeleton import set_tensor
 from tuneline.training import layers
 
@@ -45,6 +47,32 @@ def units(model: nn.Module) -> list[nn.Module]:
 def load_buffers(model: nn.Module, weights: Mapping[str, Tensor], device: torch.device) -> None:
     for name in dict(model.named_buffers(remove_duplicate=False)):
         set_tensor(model, name, weights[name].to(device))
+
+
+class RoundedMasters:
+    """Rounds fp32 masters in place for as long as a library is casting them to bf16.
+
+    FSDP and DeepSpeed cast to the nearest value, which loses small updates. A master that already
+    has a bf16 value passes their cast unchanged. Meanwhile its other bits take 2 bytes here.
+    """
+
+    def __init__(self, shard: Callable[[str], Piece]) -> None:
+        self._shard = shard  # Asked each time, because FSDP may move a shard in its first pass.
+        self._dropped: dict[str, Tensor] = {}
+
+    def round(self, names: Iterable[str]) -> None:
+        """Round this rank's shards of the named parameters, unless they are rounded already."""
+        for name in names:
+            if name not in self._dropped:
+                shard = self._shard(name)
+                self._dropped[name] = round_in_place(shard.values, shard.start)
+
+    def restore(self) -> None:
+        """Make every master exact again."""
+        while self._dropped:
+            name, dropped = self._dropped.popitem()
+            shard = self._shard(name)
+            undo_rounding(shard.values, dropped, shard.start)
 
 
 class StoredBuffers:

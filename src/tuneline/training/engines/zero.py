@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tuneline.checkpoints.pieces import Piece
 from tuneline.config.train import Train
 from tuneline.models.load import empty_model, initial_weights
+from tuneline.models.rounding import round_into
 from tuneline.training.batches import Batch
 from tuneline.training.engines import spread
 from tuneline.training.engines.engine import Setup
@@ -103,10 +104,29 @@ class Zero:
         )
         self._steps: list[tuple[Tensor, Tensor]] = []
         self._accumulated = False
-        if setup.dtype != torch.float32:  # DeepSpeed made its masters from the rounded weights.
+        self._masters = spread.RoundedMasters(lambda name: self._piece(name, name))
+        self._in_bf16 = list(self._trained) if setup.dtype == torch.bfloat16 else []
+        if self._stage == 2:
+            self._adam.register_step_post_hook(self._round_stepped)
+        if self._in_bf16:  # DeepSpeed made its masters from the rounded weights.
             for name in self._trained:
                 piece = self._piece(name, name)
                 piece.values.copy_(weights[name].view(-1)[piece.start : piece.stop])
+            self.loaded()
+
+    def _round_stepped(self, adam: torch.optim.Optimizer, *_: object) -> None:
+        """Round the masters that Adam has just updated, before stage 2 casts and gathers them.
+
+        DeepSpeed shows Adam one group at a time, and the groups still to come must stay exact.
+        """
+        flats = {flat for group in adam.param_groups for flat in group["params"]}
+        self._masters.round(n for n in self._in_bf16 if self._share(self._trained[n]).flat in flats)
+
+    def _round_partitions(self) -> None:
+        """Overwrite stage 3's bf16 shards, which DeepSpeed has rounded to the nearest."""
+        for name in self._in_bf16:
+            master, working = self._piece(name, name), self._trained[name].ds_tensor
+            round_into(working[: len(master.values)], master.values, master.start)
 
     def _flats(self) -> list[Tensor]:
         """This rank's fp32 masters, laid end to end."""
@@ -166,6 +186,10 @@ class Zero:
     def update(self, learning_rate: float, clip: float) -> None:
         spread.prepare_step(self._adam, self._gradients(), learning_rate, clip)
         self._engine.step()
+        if self._stage == 2:
+            self._masters.restore()
+        else:
+            self._round_partitions()
         self._accumulated = False
         self._stored.follow_first()
 
@@ -196,10 +220,13 @@ class Zero:
         for step, stored in self._steps:
             step.copy_(step.maximum(stored))
         if self._stage == 2:
+            self._masters.round(self._in_bf16)
             self._zero.update_lp_params()
+            self._masters.restore()
             return
         self._engine.empty_partition_cache()
         for working, flat in zip(
             self._zero.fp16_partitioned_groups_flat, self._flats(), strict=True
         ):
             working.copy_(flat)
+        self._round_partitions()
