@@ -46,3 +46,22 @@ def test_rounding_in_place_is_undone_for_any_bits():
     values = bits.clone().view(torch.float32)
     undo_rounding(values, round_in_place(values, 11), 11)
     assert torch.equal(values.view(torch.int32), bits)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gets_the_same_bits_in_little_memory_and_the_host_never_waits():
+    values = torch.randn(2**25 + 2**16 + 3, generator=torch.Generator().manual_seed(0))
+    exact = values.cuda()
+    lowered = rounded(exact).zero_()  # The first call copies the offsets to the device.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        round_into(lowered, exact)
+        assert torch.cuda.max_memory_allocated() - before <= 2**26
+        undo_rounding(exact, round_in_place(exact))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before <= lowered.nbytes + 2**26 + 2**21
+    assert torch.equal(lowered.cpu().float(), by_definition(values))
+    assert torch.equal(exact.cpu(), values)
