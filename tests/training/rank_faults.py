@@ -4,6 +4,7 @@ $RANK_FAULTS is a folder with plan.json: {"RANK:STEP": action}. Each action happ
 leaves a file RANK:STEP with the size of the rank's largest pack in that step.
 """
 
+import gc
 import json
 import os
 import signal
@@ -25,8 +26,14 @@ def act(action, folder):
         raise ValueError("the real cause")
     if action == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if action == "stall":
+        from tuneline.training import watchdog
+
+        # The limit is shortened only now, so that a slow machine cannot reach it sooner.
+        (own,) = (each for each in gc.get_objects() if type(each) is watchdog.Watchdog)
+        own.least_seconds, watchdog.GAPS = 3, 0
     (folder / "waiting").touch()
-    while action == "hang" or not (folder / "go").exists():
+    while action in ("hang", "stall") or not (folder / "go").exists():
         time.sleep(0.05)
 
 

@@ -120,6 +120,7 @@ def test_one_ranks_later_failure_to_compile_restarts_all_without_compiling(write
     [
         ({"1:2": "raise"}, "Rank 1: ValueError: the real cause"),
         ({"1:2": "die", "0:2": "hang"}, "was killed by SIGKILL"),
+        ({"1:2": "stall"}, f"rank 1 on {socket.gethostname()}: step 2 (sitecustomize.py in act)"),
     ],
 )
 def test_when_a_rank_fails_the_others_end_and_its_error_is_shown(

@@ -5,14 +5,16 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._functorch.config
 
 from tuneline.runs.caches import cache_folder
-from tuneline.training import loss, probe, ranks
+from tuneline.training import loss, probe, ranks, watchdog
 from tuneline.training.engines.engine import Engine, Setup
 
 log = logging.getLogger(__name__)
@@ -20,18 +22,53 @@ log = logging.getLogger(__name__)
 OPTIONS = {"fallback_random": True}  # Dropout draws as in eager code, so the two can be compared.
 # The backward pass computes norms and activations again, rather than have them kept.
 RECOMPUTED = ("materialized_backward", "used_far_apart", "long_fusible_chains")
+TRITON, INDUCTOR = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
 
 
 class TrialFailed(Exception):
     """The compiled trial broke off on this rank, so the ranks could not vote."""
 
 
-def _keep_cache() -> None:
-    """By default the cache is in the node's temporary folder, and the next job lacks it."""
+def cache_folders() -> dict[str, Path]:
+    """Where this node keeps compiled kernels for the next job, by environment variable.
+
+    Nodes get separate folders: over a network, one may read a file that another is replacing.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
+    triton = Path(os.environ.get(TRITON) or cache_folder("triton"))
+    inductor = Path(os.environ.get(INDUCTOR) or default_cache_dir())
+    if inductor == Path(default_cache_dir()):  # That is temporary, and the next job lacks it.
+        inductor = cache_folder("compiled")
+    # A node's index, unlike its name, is the same in the next job.
+    if node := int(os.environ.get("GROUP_RANK", 0)):
+        inductor /= f"node-{node}"
+    return {TRITON: triton / socket.gethostname(), INDUCTOR: inductor}
+
+
+@contextmanager
+def own_caches() -> Iterator[None]:
+    """Use `cache_folders`, but not for the jobs that this process submits afterwards."""
+    before = {name: os.environ[name] for name in (TRITON, INDUCTOR) if name in os.environ}
+    os.environ.update({name: str(folder) for name, folder in cache_folders().items()})
+    try:
+        yield
+    finally:
+        del os.environ[TRITON], os.environ[INDUCTOR]
+        os.environ.update(before)
+
+
+def _configure() -> None:
+    # Two sizes that are equal by chance would be taken as equal for ever, and compiled again.
+    torch.fx.experimental._config.use_duck_shape = False
+    # The backward pass compiles with the forward pass, where a failure can be caught.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    for ban in RECOMPUTED:
+        setattr(torch._functorch.config, f"ban_recompute_{ban}", False)
+    callbacks = torch._dynamo.callback_handler  # A new shape can compile again in any step.
+    if watchdog.pause not in callbacks.start_callbacks:
+        callbacks.register_start_callback(watchdog.pause)
+        callbacks.register_end_callback(watchdog.resume)
 
 
 def _trial(engine: Engine, setup: Setup) -> tuple[float, float]:
@@ -99,13 +136,7 @@ def turn_on(engine: Engine, setup: Setup) -> str | None:
     if objective.compiled:
         return None
     log.info("Compiling the model's layers.")
-    _keep_cache()
-    # Two sizes that are equal by chance would be taken as equal for ever, and compiled again.
-    torch.fx.experimental._config.use_duck_shape = False
-    # The backward pass compiles with the forward pass, where a failure can be caught.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
-    for ban in RECOMPUTED:
-        setattr(torch._functorch.config, f"ban_recompute_{ban}", False)
+    _configure()
     eager = _trial(engine, setup)
     forwards = objective.layer_forwards
     if "last_layer" in objective.tuning.parts:

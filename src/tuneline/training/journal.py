@@ -13,7 +13,7 @@ from tuneline.checkpoints.store import Store
 from tuneline.config.schema import Config
 from tuneline.runs import atomic, metrics
 from tuneline.runs.folder import RunFolder
-from tuneline.training import ranks, stopping
+from tuneline.training import ranks, stopping, watchdog
 from tuneline.training.choices import Choices
 from tuneline.training.engines.engine import Engine
 from tuneline.training.position import Position
@@ -74,6 +74,7 @@ class Journal:
         votes = ranks.total(torch.tensor([float(stop), float(save)], device=self.device))
         return bool(votes[0]), bool(votes[1])
 
+    @watchdog.paused()
     def save(self, at: Position, *, wait: bool, optimizer: bool = True) -> None:
         """A stage's last checkpoint needs no optimizer: the next stage makes its own."""
         if at.step != self.saved_step:

@@ -11,7 +11,7 @@ from tuneline.config.schema import Stage
 from tuneline.data.order import Order
 from tuneline.data.prepare import Prepared
 from tuneline.errors import Paused, TunelineError
-from tuneline.training import allocator, ranks, schedule, steps
+from tuneline.training import allocator, ranks, schedule, steps, watchdog
 from tuneline.training.engines.engine import Engine
 from tuneline.training.journal import Journal
 from tuneline.training.position import Position
@@ -36,9 +36,15 @@ class Loop:
 
     def run(self) -> None:
         """Train to the stage's end and leave its weights in a checkpoint, or raise Paused."""
-        at, journal = self.at, self.journal
         if not self.finished():
             self.tuner.apply()
+        with watchdog.watching():
+            self.train()
+            self.prove_finite()
+        self.journal.save(self.at, wait=True, optimizer=False)
+
+    def train(self) -> None:
+        at, journal = self.at, self.journal
         while True:
             if self.validation_due():
                 self.validate()
@@ -50,12 +56,11 @@ class Loop:
             if stop:
                 raise Paused(f"Paused after step {at.step}.", "Run the same command to continue.")
             self.step()
-        self.prove_finite()
-        journal.save(at, wait=True, optimizer=False)
 
     def step(self) -> None:
         at, train, began = self.at, self.stage.train, time.perf_counter()
         number = at.stage_step + 1
+        watchdog.begin(f"step {at.step + 1}")
         examples = self.upcoming.examples if self.upcoming else self.order.step(number)
         sums, work = self.tuner.attempt(self.accumulate, examples, self.upcoming, backward=True)
         self.upcoming = self.prepare(number + 1)  # A GPU is still busy with this step meanwhile.
@@ -113,6 +118,7 @@ class Loop:
     def validate(self) -> None:
         assert self.data.validation is not None
         at, examples = self.at, self.data.validation
+        watchdog.begin(f"validation after step {at.step}")
         scores = steps.validate(examples, self.tuner.evaluate, lambda: self.journal.due(at)[0])
         if scores is None:
             return
@@ -129,6 +135,7 @@ class Loop:
         at = self.at
         if 2 * at.skipped > at.stage_step:
             raise _diverged(f"was not finite in {at.skipped} of {at.stage_step} steps", at)
+        watchdog.begin("checking the final weights")
         train = self.data.train
         shortest = [train.get(int(index)) for index in train.lengths.argsort(kind="stable")[:3]]
         for example in shortest:

@@ -21,7 +21,6 @@ LOOPBACK = "127.0.0.1"
 PATIENCE = timedelta(hours=1)
 POLL_SECONDS = 0.1
 
-_REPORTS = "tuneline/reports"
 _ERRORS = {kind.exit_code: kind for kind in (TunelineError, Refused, Paused)}
 
 
@@ -97,12 +96,20 @@ class Meeting:
         listener = socket.create_server((address, 0), family=family, dualstack_ipv6=both)
         return cls(host, listener.getsockname()[1], listener.detach())
 
+    def post(self, topic: str, value: Any) -> None:
+        self._store.append(f"tuneline/{topic}", json.dumps(value) + "\n")
+
+    def posted(self, topic: str) -> list[Any]:
+        """What has been posted on the topic, in order of arrival."""
+        key = f"tuneline/{topic}"
+        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        return [json.loads(line) for line in lines]
+
     def report(self, report: Report) -> None:
-        self._store.append(_REPORTS, json.dumps(asdict(report)) + "\n")
+        self.post("reports", asdict(report))
 
     def reports(self) -> list[Report]:
-        lines = self._store.get(_REPORTS).splitlines() if self._store.check([_REPORTS]) else []
-        return [Report(**json.loads(line)) for line in lines]
+        return [Report(**values) for values in self.posted("reports")]
 
     def await_reports(self, count: int) -> None:
         while len(self.reports()) < count:

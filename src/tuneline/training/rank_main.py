@@ -7,12 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tuneline.errors import TunelineError
 from tuneline.runs import lease
 from tuneline.runs.folder import RunFolder
+
+if TYPE_CHECKING:  # OMP_NUM_THREADS must be set before torch is imported.
+    from tuneline.training.meeting import Meeting
 
 
 def _die_with(launcher: int, last_words: list[Callable[[], object]]) -> None:
@@ -41,25 +45,22 @@ def _confirmation(run: RunFolder, launcher: int) -> Callable[[], None]:
     return confirm
 
 
-def _set_up_process() -> None:
-    if os.environ["GROUP_WORLD_SIZE"] == "1":
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+def _set_up_logging() -> None:
     log = logging.getLogger("tuneline")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO if os.environ["RANK"] == "0" else logging.ERROR)
     log.propagate = False
 
 
-def _train(run: RunFolder, launcher: int) -> None:
-    import torch.distributed as dist
+def _train(run: RunFolder, launcher: int, meeting: "Meeting", rank: int) -> None:
+    from tuneline.training import devices, network, watchdog, worker
+    from tuneline.training.meeting import PATIENCE
 
-    from tuneline.training import devices, meeting, worker
-
-    config = run.config()
+    config, stall_seconds = run.config(), watchdog.stall_seconds()
     device = devices.claim(config.train, devices.detect(config.train))
-    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, timeout=meeting.PATIENCE, device_id=bound)
+    hosts = network.arrive(meeting, rank, int(os.environ["WORLD_SIZE"]))
+    network.connect(meeting, rank, device, PATIENCE + timedelta(seconds=stall_seconds))
+    watchdog.Watchdog(meeting, rank, hosts, stall_seconds).start()
     worker.train(config, run, _confirmation(run, launcher))
 
 
@@ -67,7 +68,7 @@ def main(folder: str, launcher: str, threads: str) -> NoReturn:
     last_words: list[Callable[[], object]] = []
     threading.Thread(target=_die_with, args=(int(launcher), last_words), daemon=True).start()
     os.environ.setdefault("OMP_NUM_THREADS", threads)
-    _set_up_process()
+    _set_up_logging()
     from tuneline.training.meeting import Meeting, Report
 
     rank = int(os.environ["RANK"])
@@ -75,7 +76,7 @@ def main(folder: str, launcher: str, threads: str) -> NoReturn:
     if os.environ["GROUP_RANK"] != "0":  # NCCL would leave the other nodes waiting.
         last_words.append(lambda: meeting.count("deaths", 1))
     try:
-        _train(RunFolder(Path(folder)), int(launcher))
+        _train(RunFolder(Path(folder)), int(launcher), meeting, rank)
         report = Report(rank)
     except BaseException as error:
         report = Report.of(rank, error)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tuneline.data.examples import Example, Examples
-from tuneline.training import packing, ranks
+from tuneline.training import packing, ranks, watchdog
 from tuneline.training.batches import Batch
 from tuneline.training.engines.engine import Engine
 
@@ -46,9 +46,12 @@ class Work:
         return max(self.packs).tokens
 
     def passes(self) -> Iterator[Batch]:
-        for batch, pack in zip(self.batches, self.packs, strict=True):
-            self.current = pack
+        """Yield the batches, noting how far the work has come."""
+        for index, batch in enumerate(self.batches):
+            self.current = self.packs[index]
+            watchdog.advance(f"pass {index + 1} of {len(self.batches)}")
             yield batch
+        watchdog.advance("after its last pass")
 
 
 def divide(

@@ -14,7 +14,7 @@ from tuneline.models.base import open_base
 from tuneline.runs import metrics
 from tuneline.runs.folder import RunFolder
 from tuneline.slurm.deadline import job_end
-from tuneline.training import choices, devices, progress, ranks, record, resume, stopping
+from tuneline.training import choices, compiling, devices, progress, ranks, record, resume, stopping
 from tuneline.training.engines.choice import build_engine
 from tuneline.training.engines.engine import Engine, Setup
 from tuneline.training.handover import earlier_stage
@@ -28,6 +28,7 @@ from tuneline.training.tuner import Tuner
 log = logging.getLogger(__name__)
 
 
+@compiling.own_caches()
 def train(config: Config, run: RunFolder, confirm: Callable[[], None]) -> None:
     """Train to the end and write the train receipt, or raise Paused at a checkpoint."""
     hardware = devices.detect(config.train)
