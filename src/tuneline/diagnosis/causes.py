@@ -364,7 +364,9 @@ _TRAINING = (
         "ranks-stalled",
         "No rank made progress for a long time, so the launcher ended them all.",
         "A spare job continues from the last checkpoint; if none is left, submit again. If it "
-        "happens again, put `NCCL_DEBUG: INFO` in slurm.env and look for a faulty node or link.",
+        "happens again, put `NCCL_DEBUG: INFO` in slurm.env and look for a faulty node or link. "
+        "If one pass really takes that long, raise TUNELINE_STALL_MINUTES.",
+        (r"No rank has made progress for \S+ minutes",),
         passing=True,
     ),
     Cause(
