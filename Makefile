@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv-oldest
 EXTRAS := bench,deepspeed,dev,eval,postgres,quant,track
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SPEED := $(BIN)/python benchmarks/speed.py --data "$(DATA)"
@@ -7,7 +8,7 @@ COMPILED := tuneline-compiled,trl-fastest
 LONG := 50
 QUESTION := What does tuneline do when my job is killed?
 
-.PHONY: setup demo lint test test-gpu test-fast docs bench
+.PHONY: setup demo lint test test-gpu test-fast test-oldest docs bench
 
 setup: .venv/installed .venv/transformers4
 
@@ -48,6 +49,17 @@ test-gpu: setup
 
 test-fast: lint
 	$(PYTEST) -m "not slow and not gpu"
+
+# The fast tests, on the oldest version of each dependency that pyproject.toml allows.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/pytest -m "not slow and not gpu"
+
+$(OLDEST)/installed: pyproject.toml tests/floors.py
+	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python tests/floors.py > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/floors.txt torch
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[$(EXTRAS)]"
+	touch $@
 
 # The benchmarks of docs/performance.md. DATA holds the files that benchmarks/workloads.py lists.
 bench: setup
