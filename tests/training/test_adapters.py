@@ -29,7 +29,7 @@ def test_loss_and_gradient_match_pefts_own_layers(write_config, tmp_path, kind, 
         if "lora_B" in name or name.endswith("base_layer.bias"):
             parameter.data.normal_(0, 0.05)
     examples = reference.examples(lengths=(40, 23, 31), vocabulary=model.config.vocab_size)
-    tuning = probe.choose(copy.deepcopy(model), 40, torch.device("cpu"), torch.float32)
+    tuning = probe.choose(copy.deepcopy(model), 40, torch.device("cpu"), torch.float32).tuning
     assert "adapters" in tuning.parts
     found = reference.through(Objective(copy.deepcopy(model), tuning).eval(), examples, 1000)
     reference.assert_same(found, reference.loss_and_gradients(model, examples))

@@ -68,7 +68,7 @@ def build(kind, auto=AutoModelForCausalLM, **fields):
 
 
 def tuned(model, longest=150, device=CPU, dtype=torch.float32):
-    tuning = probe.choose(copy.deepcopy(model), longest, device, dtype)
+    tuning = probe.choose(copy.deepcopy(model), longest, device, dtype).tuning
     return Objective(copy.deepcopy(model).to(device, dtype), tuning).eval()
 
 

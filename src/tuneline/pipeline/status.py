@@ -12,7 +12,7 @@ from tuneline.diagnosis import waiting
 from tuneline.diagnosis.causes import CAUSES
 from tuneline.errors import Refused, TunelineError
 from tuneline.runs import lease, metrics
-from tuneline.runs.folder import RunFolder, find_runs, read_json
+from tuneline.runs.folder import RunFolder, fallbacks, find_runs, read_json
 from tuneline.slurm import chains, queries
 from tuneline.slurm.chains import Standing
 from tuneline.slurm.queries import Job
@@ -42,6 +42,7 @@ class Status:
     peak_memory: int | None = None
     done: list[str] = field(default_factory=list)
     jobs: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def _wanted(frozen: Mapping[str, Any]) -> list[str]:
@@ -121,11 +122,13 @@ def _state(
 def _status(run: RunFolder, standings: Mapping[str, Standing]) -> Status:
     status = Status(run.name, str(run.path), done=run.done())
     status.state, status.detail = _state(run, status.done, standings)
+    record = run.record() or {}
+    status.warnings = fallbacks(record)
     if "train" in status.done and (receipt := run.receipt("train")):
         status.step, status.total_steps = receipt.get("step", 0), receipt.get("total_steps")
         status.loss = receipt.get("loss")
     else:
-        status.total_steps = (run.record() or {}).get("total_steps")
+        status.total_steps = record.get("total_steps")
         if steps := [line for line in metrics.tail(run.metrics, 4096) if "loss" in line]:
             status.step, status.loss = steps[-1]["step"], steps[-1]["loss"]
             pace = sum(line.get("seconds") or 0 for line in steps) / len(steps)

@@ -15,12 +15,25 @@ def _columns(rows: Sequence[Sequence[str]]) -> str:
     return aligned(zip(*kept, strict=True))
 
 
+def _warnings(names: Sequence[str], statuses: Sequence[Status]) -> list[str]:
+    """A line for each warning. The cells of a sweep often share one."""
+    runs: dict[str, list[str]] = {}
+    for name, status in zip(names, statuses, strict=True):
+        for warning in status.warnings:
+            runs.setdefault(warning, []).append(name)
+    return [
+        f"warning: {first}{f' and {len(others)} more' if others else ''}: {warning}"
+        for warning, (first, *others) in runs.items()
+    ]
+
+
 def table(statuses: Sequence[Status]) -> str:
     top = os.path.commonpath([os.path.dirname(status.path) for status in statuses])
+    names = [status.path[len(top) :].lstrip(os.sep) for status in statuses]
     rows = [("run", "state", "step", "loss", "left", "used", "memory", "")]
     rows += [
         (
-            status.path[len(top) :].lstrip(os.sep),
+            name,
             status.state,
             f"{status.step}/{status.total_steps}" if status.total_steps else "",
             measure(status.loss),
@@ -29,9 +42,9 @@ def table(statuses: Sequence[Status]) -> str:
             size(status.peak_memory) if status.peak_memory else "",
             status.detail,
         )
-        for status in statuses
+        for name, status in zip(names, statuses, strict=True)
     ]
-    return _columns(rows)
+    return "\n".join([_columns(rows), *_warnings(names, statuses)])
 
 
 def workspace_table(workspaces: Sequence[Workspace]) -> str:

@@ -10,7 +10,7 @@ from tuneline.evaluation.scores import Mean, over_seeds, scores_of
 from tuneline.report import curves
 from tuneline.report.curves import History
 from tuneline.runs import lease, metrics
-from tuneline.runs.folder import RunFolder, read_json
+from tuneline.runs.folder import RunFolder, fallbacks, read_json
 from tuneline.slurm import chains
 
 
@@ -42,6 +42,10 @@ class Facts:
     @property
     def restarts(self) -> list[int]:
         return [start["step"] for start in self.record.get("starts", [])[1:]]
+
+    @property
+    def warnings(self) -> list[str]:
+        return fallbacks(self.record)
 
     def last(self, key: str) -> float | None:
         return self.history.curves[key].last if key in self.history.curves else None

@@ -125,3 +125,9 @@ def find_runs(
             folders.clear()
             yield run
         folders[:] = sorted(name for name in folders if not name.startswith("."))
+
+
+def fallbacks(record: Mapping[str, Any]) -> list[str]:
+    """The warnings in a run.json about faster ways to train that the run had to give up."""
+    choices = record.get("choices", {})
+    return [*choices.get("failed_on_device", {}).values(), *choices.get("fallbacks", [])]

@@ -12,7 +12,7 @@ from tuneline.data.prepare import Prepared
 from tuneline.models.base import Base
 from tuneline.models.load import empty_model, probe_model
 from tuneline.runs.hardware import Hardware
-from tuneline.training import memory, probe, record
+from tuneline.training import allocator, memory, probe, record
 from tuneline.training.loss import Squash
 from tuneline.training.objective import Tuning
 from tuneline.training.plan import Plan, plan
@@ -48,16 +48,24 @@ def _embedding_optim_bits(kept: Mapping[str, Any]) -> int:
 def _for_the_run(
     config: Config, base: Base, hardware: Hardware, length: int, kept: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """On another kind of device, only the precision and the optimizer's layout are kept."""
+    """On another kind of device, only the precision and the optimizer's layout are kept.
+
+    A tuned part that failed on the device is tried again at each start: its cause may be gone.
+    """
     where = {"device": hardware.device, "tuned": config.train.tuned}
-    if where.items() <= kept.items():
+    if not where.items() <= kept.items():
+        precision = kept.get("precision") or hardware.precision(config.train)
+        lasting = {"precision": precision, "embedding_optim_bits": _embedding_optim_bits(kept)}
+        kept = {**where, **lasting, **asdict(Tuning()), "stages": {}}
+    elif not kept.get("failed_on_device"):
         return dict(kept)
-    tuning, precision = Tuning(), kept.get("precision") or hardware.precision(config.train)
-    if config.train.tuned:
-        device = torch.device(hardware.device)
-        tuning = probe.choose(probe_model(config, base), length, device, DTYPES[precision])
-    lasting = {"precision": precision, "embedding_optim_bits": _embedding_optim_bits(kept)}
-    return {**where, **lasting, **asdict(tuning), "stages": {}}
+    if not config.train.tuned:
+        return dict(kept)
+    device, dtype = torch.device(hardware.device), DTYPES[kept["precision"]]
+    verdict = probe.choose(probe_model(config, base), length, device, dtype)
+    if device.type != "cpu":
+        allocator.release_memory()  # Otherwise the probe's model would stay on rank 0's GPU.
+    return {**kept, **asdict(verdict.tuning), "failed_on_device": verdict.failed_on_device}
 
 
 def settle(

@@ -36,6 +36,9 @@ class Tuning:
     parts: tuple[str, ...] = ()
     squash: loss.Squash = loss.Squash()
 
+    def plus(self, part: str) -> "Tuning":
+        return replace(self, parts=(*self.parts, part))
+
 
 def balances_experts(model: PreTrainedModel) -> bool:
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))

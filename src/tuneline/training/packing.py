@@ -14,6 +14,11 @@ Group = list[Example]
 MOST_SHARING = 16
 
 
+def pays(device: str, precision: str) -> bool:
+    """Whether flat packs beat padded batches. On a GPU they need flash attention, and so bf16."""
+    return (device, precision) != ("cuda", "fp32")
+
+
 def size(example: Example) -> int:
     return len(example.input_ids) + (0 if example.target_ids is None else len(example.target_ids))
 

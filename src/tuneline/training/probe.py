@@ -1,8 +1,8 @@
 """Compare each tuned part with the plain path on the user's own model, and keep what matches."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from tuneline.data.examples import Example
 from tuneline.models.forward import logits_in
-from tuneline.training import adapters, dropout, layers
+from tuneline.training import adapters, allocator, dropout, layers, packing
 from tuneline.training.loss import Squash
 from tuneline.training.objective import (
     PARTS,
@@ -91,24 +91,109 @@ def _measure(objective: Objective, examples: list[Example], tuning: Tuning) -> l
     return [total, torch.cat([digest.flatten() for digest in digests])]
 
 
-def _objection(
-    attempt: Callable[[], list[Tensor]], plain: list[Tensor], limit: float
-) -> str | None:
+@dataclass(frozen=True)
+class Verdict:
+    tuning: Tuning
+    # A warning for each part that is right for this model, but failed on the device.
+    failed_on_device: dict[str, str] = field(default_factory=dict)
+
+
+class _Comparison:
+    """The plain path's result on the device where the model now is, to hold tunings against."""
+
+    def __init__(self, objective: Objective, examples: list[Example], dtype: torch.dtype) -> None:
+        self._objective, self._examples, self._limit = objective, examples, TOLERANCE[dtype]
+        self._plain = _measure(objective, examples, Tuning())
+
+    def objection(self, tuning: Tuning) -> str | None:
+        try:
+            pairs = zip(_measure(self._objective, self._examples, tuning), self._plain, strict=True)
+            gaps = [float((found - plain).norm() / plain.norm()) for found, plain in pairs]
+        except Exception as error:  # Any model's code may run here, and may fail in any way.
+            return _failure(error)
+        if all(gap <= self._limit for gap in gaps):
+            return None
+        return f"it differs from the plain path (loss by {gaps[0]:.0e}, gradient by {gaps[1]:.0e})"
+
+
+def _failure(error: Exception) -> str:
+    if allocator.out_of_memory(error):
+        raise error  # That says nothing about the part.
+    log.debug("A tuned part failed in the probe.", exc_info=True)
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+    return f"it failed ({type(error).__name__}: {first_line})"
+
+
+def _right_for_model(
+    objective: Objective, examples: list[Example], longest: int, packs: bool, spare: bool
+) -> Tuning:
+    """Add the parts one at a time, in fp32 on the CPU. With `spare`, try both ways to batch."""
+    model, kept = objective.model, Tuning()
+    comparison = _Comparison(objective, examples, torch.float32)
+
+    def keep(part: str, beside: Tuning | None = None) -> bool:
+        nonlocal kept
+        if objection := comparison.objection((beside or kept).plus(part)):
+            log.info("Not using %s: %s.", PARTS[part], objection)
+        else:
+            kept = kept.plus(part)
+        return not objection
+
     try:
-        pairs = zip(attempt(), plain, strict=True)
-        gaps = [float((found - expected).norm() / expected.norm()) for found, expected in pairs]
-    except Exception as error:  # Any model's code may run here, and may fail in any way.
-        log.debug("A tuned part failed in the probe.", exc_info=True)
-        return f"this model cannot run it ({type(error).__name__})"
-    if all(gap <= limit for gap in gaps):
-        return None
-    return f"it differs from the plain path (loss by {gaps[0]:.0e}, gradient by {gaps[1]:.0e})"
+        kept = Tuning(squash=_squash(objective, examples[0]))
+    except Exception as error:
+        log.info("Not using %s: %s.", PARTS["head"], _failure(error))
+    else:
+        keep("head")
+    if written_out_gelus(model):
+        keep("gelu")
+    if adapters.adapted(model):
+        keep("adapters")
+    if _rope_depends_on_length(model, longest):
+        log.info("Not using %s: this model's positions depend on length.", PARTS["packing"])
+        return kept
+    unpacked = kept
+    if packs and keep("packing") and not balances_experts(model):
+        keep("prefix")
+        keep("last_layer")
+    if spare or "packing" not in kept.parts:
+        keep("batching", beside=unpacked)
+    return kept
+
+
+def _without_spare(tuning: Tuning) -> Tuning:
+    """Padded batches are only used where flat packs are not."""
+    spare = "batching" if "packing" in tuning.parts else None
+    return replace(tuning, parts=tuple(part for part in tuning.parts if part != spare))
+
+
+def _right_on_device(comparison: _Comparison, tuning: Tuning, device: str) -> Verdict:
+    """Keep all the parts if they work together, and else add them one at a time."""
+    if not comparison.objection(_without_spare(tuning)):
+        return Verdict(_without_spare(tuning))
+    kept, failed = replace(tuning, parts=()), {}
+    for part in tuning.parts:
+        packs = "packing" in kept.parts
+        if (part in ("prefix", "last_layer") and not packs) or (part == "batching" and packs):
+            continue
+        if objection := comparison.objection(kept.plus(part)):
+            failed[part] = (
+                f"Training is slower, because it cannot use {PARTS[part]} on {device}: "
+                f"{objection}. The result is the same."
+            )
+            log.warning(failed[part])
+        else:
+            kept = kept.plus(part)
+    return Verdict(kept, failed)
 
 
 def choose(
     model: PreTrainedModel, longest: int, device: torch.device, dtype: torch.dtype
-) -> Tuning:
-    """`model` is a throwaway copy in fp32 on the CPU, which may have fewer layers."""
+) -> Verdict:
+    """Find the tuned parts that give the plain path's loss and gradient, on `device` too.
+
+    `model` is a throwaway copy in fp32 on the CPU, which may have fewer layers.
+    """
     _shorten_windows(model, longest)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # At zero it would hide every gradient of its adapter's other half.
@@ -116,63 +201,19 @@ def choose(
     objective = Objective(model, Tuning()).eval()
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 16
     examples = made_up(model, [max(5, min(n, context)) for n in (11, 14, 9)], shared=3)
-    plain, kept = _measure(objective, examples, Tuning()), Tuning()
-
-    def keep(part: str) -> bool:
-        nonlocal kept
-        trial = replace(kept, parts=(*kept.parts, part))
-
-        def attempt() -> list[Tensor]:
-            nonlocal trial
-            if part == "head":
-                trial = replace(trial, squash=_squash(objective, examples[0]))
-            return _measure(objective, examples, trial)
-
-        if objection := _objection(attempt, plain, TOLERANCE[torch.float32]):
-            log.info("Not using %s: %s.", PARTS[part], objection)
-        else:
-            kept = trial
-        return not objection
-
-    keep("head")
-    if written_out_gelus(model):
-        keep("gelu")
-    if adapters.adapted(model):
-        keep("adapters")
-    if device.type == "cpu" and dropout.replaceable(model):
+    precision = "fp32" if dtype == torch.float32 else "bf16"
+    packs = not model.config.is_encoder_decoder and packing.pays(device.type, precision)
+    tuning = _right_for_model(objective, examples, longest, packs, spare=device.type != "cpu")
+    if device.type == "cpu":
         # Its masks are other random numbers, so there is nothing to compare.
-        kept = replace(kept, parts=(*kept.parts, "dropout"))
-    if _rope_depends_on_length(model, longest):
-        log.info("Not using %s: this model's positions depend on length.", PARTS["packing"])
-        return kept
-    unpacked = kept
-    # Without flash attention, a GPU is faster on padded batches than on an example at a time.
-    packs = not model.config.is_encoder_decoder and (device.type, dtype) != ("cuda", torch.float32)
-    if packs and keep("packing"):
-        if not balances_experts(model):
-            keep("prefix")
-            keep("last_layer")
-        if device.type == "cpu" or _holds_on_device(objective, examples, kept, device, dtype):
-            return kept
-        kept = unpacked
-        objective.to("cpu", torch.float32)
-        plain = _measure(objective, examples, Tuning())
-    keep("batching")
-    return kept
-
-
-def _holds_on_device(
-    objective: Objective,
-    examples: list[Example],
-    tuning: Tuning,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> bool:
-    """An accelerator has attention kernels of its own."""
-    objective.zero_grad()
-    objective.to(device, dtype)
-    plain = _measure(objective, examples, Tuning())
-    objection = _objection(lambda: _measure(objective, examples, tuning), plain, TOLERANCE[dtype])
-    if objection:
-        log.info("Not using %s on %s: %s.", PARTS["packing"], device.type, objection)
-    return not objection
+        return Verdict(tuning.plus("dropout") if dropout.replaceable(model) else tuning)
+    try:
+        objective.zero_grad()
+        comparison = _Comparison(objective.to(device, dtype), examples, dtype)
+        return _right_on_device(comparison, tuning, device.type)
+    except Exception as error:
+        if not allocator.out_of_memory(error):
+            raise
+    # Sharded over many devices, the run may fit although a few whole layers do not.
+    log.warning("The tuned path was only checked on the CPU: the check does not fit on %s.", device)
+    return Verdict(_without_spare(tuning))
