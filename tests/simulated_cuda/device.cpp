@@ -205,7 +205,6 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", empty_tensor);
   library.impl("empty_strided", empty_strided_tensor);
   library.impl("copy_", cpu_kernel());
-  library.impl("record_stream", [](Tensor&, Stream) {});
   // A view must share the storage of its base.
   library.impl("as_strided", native::as_strided_tensorimpl);
   library.impl("view", native::view);

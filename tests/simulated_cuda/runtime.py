@@ -2,12 +2,11 @@
 
 import ctypes
 import os
-import warnings
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, SimpleNamespace
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 
 from tests.simulated_cuda import kernels
@@ -48,12 +47,11 @@ class DeviceScope:
 
 
 def install(library):
-    # The compiler lists torch's functions once, and must find the original ones.
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()
     for name, value in (_devices(library) | _streams() | _memory(library)).items():
-        setattr(torch.cuda, name, value)
+        # The compiler has rules for torch's functions, so no two names may be the same object.
+        setattr(torch.cuda, name, partial(value) if isinstance(value, FunctionType) else value)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _nothing
-    torch.Tensor.pin_memory = torch.Tensor.clone
+    torch.Tensor.pin_memory, torch.Tensor.record_stream = torch.Tensor.clone, _nothing
     library.forbid_waiting.restype = ctypes.c_bool
     _allow_resizing(library)
     _replace_nccl(library)
@@ -151,8 +149,7 @@ def _replace_nccl(library):
     def init(backend=None, *args, device_id=None, **kwargs):
         if backend != "nccl":
             return init_process_group(backend, *args, **kwargs)
-        with warnings.catch_warnings(action="ignore"):
-            library.register_collectives()
+        library.register_collectives()
         init_process_group("gloo", *args, **kwargs)
         dist.get_backend = _always("nccl")  # Otherwise DeepSpeed moves its tensors to the host.
         dist.all_reduce, dist.broadcast = map(only_on_device, (dist.all_reduce, dist.broadcast))
@@ -166,6 +163,8 @@ def _replace_inductor():
     """Trace and partition a graph as Inductor does, but run it with the ordinary kernels."""
 
     def compile_graph(self, graph, inputs, **options):
-        return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
+        from torch._dynamo import lookup_backend
+
+        return lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
     torch._TorchCompileInductorWrapper.__call__ = compile_graph

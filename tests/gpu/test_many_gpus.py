@@ -1,0 +1,42 @@
+"""Every engine on two GPUs, real or simulated, started by the real launcher."""
+
+import json
+
+import pytest
+import torch
+
+from tests import simulated_cuda
+from tests.gpu.runs import FAST_PATH, assert_follows_the_cpu, assert_kept, run_one_step
+from tests.processes import tuneline
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.mark.parametrize(
+    ("parallel", "lora"),
+    [
+        ("ddp", None),
+        ("fsdp", None),
+        ("zero2", None),
+        ("zero3", None),
+        ("fsdp", {"rank": 4}),
+        ("ddp", {"rank": 4, "bits": 4}),
+    ],
+)
+def test_two_gpus_continue_the_run_of_one_and_follow_the_cpu(gpu_config, tmp_path, parallel, lora):
+    if not simulated_cuda.enabled() and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    path = gpu_config(
+        {"parallel": parallel},
+        model={"lora": lora},
+        data={"validation": 0.2},
+        checkpoint={"every_steps": 2},
+    )
+    run_one_step(path)
+    tuneline("run", path, "train.processes=2", env={"SIMULATED_GPUS": "2"}).expect(0)
+
+    folder = tmp_path / "runs/tiny"
+    starts = json.loads((folder / "run.json").read_text())["starts"]
+    assert [(start["step"], start["processes"]) for start in starts] == [(0, 1), (1, 2)]
+    assert_kept(folder, FAST_PATH | ({"adapters"} if lora else set()))
+    assert_follows_the_cpu(folder, path)
