@@ -27,7 +27,7 @@ from tuneline.data.order import Order
 from tuneline.models.base import open_base
 from tuneline.models.load import empty_model
 from tuneline.training.devices import detect
-from tuneline.training.memory import Shape
+from tuneline.training.shape import Shape
 
 # For TRL: large tensors come from the heap and stay there, instead of costing page faults.
 ALLOCATOR = {

@@ -2,10 +2,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from tests.training import reference
 from tuneline.config.train import Train
 from tuneline.runs.hardware import Hardware
-from tuneline.training.memory import Shape
+from tuneline.training.forecast import Forecast
 from tuneline.training.plan import plan
+from tuneline.training.shape import Shape
 
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
@@ -14,7 +16,9 @@ SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152
 def planned(steps, memory=16e9, bf16=True):
     with torch.device("meta"):
         shape = Shape.of(AutoModelForCausalLM.from_config(LlamaConfig(**SMOL)))
-    return plan(shape, Train(), Hardware("cpu", bf16, 2, 0, None, int(memory)), 400, 3400, steps)
+    forecast = Forecast([reference.examples()], 400, flat=True, share_prefixes=True, batched=True)
+    hardware = Hardware("cpu", bf16, 2, 0, None, int(memory))
+    return plan(shape, Train(), hardware, forecast, 3400, steps)
 
 
 @pytest.mark.parametrize(("steps", "compiles", "tokens"), [(5, False, 1024), (100, True, 2048)])

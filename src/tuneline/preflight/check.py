@@ -22,7 +22,8 @@ from tuneline.preflight.summary import Report
 from tuneline.runs.folder import RunFolder
 from tuneline.runs.hardware import Hardware
 from tuneline.training import devices, handover, launch, resume
-from tuneline.training.memory import Shape
+from tuneline.training.forecast import Forecast
+from tuneline.training.shape import Shape
 
 DATA_SECONDS = 30  # For all the data of all cells. The rest of a minute is for imports and models.
 COUNTS = ("rows", "examples", "tokens", "trained_tokens", "dropped", "truncated")
@@ -131,7 +132,10 @@ class _Checker:
                     work = steps.Work.of(prepared, stage.train)
                     own += steps.findings(stage.train, work, hardware.processes(stage.train))
                     if shape:
-                        parts.append(resources.of_stage(config, stage.train, shape, work, hardware))
+                        packs = Forecast.of(prepared, stage.train, shape, hardware)
+                        parts.append(
+                            resources.of_stage(config, stage.train, shape, work, packs, hardware)
+                        )
         found += _placed(by_stage, "stage")
 
         counts, needs = None, None

@@ -20,8 +20,9 @@ from tuneline.report.units import duration, size
 from tuneline.runs.folder import RunFolder
 from tuneline.runs.hardware import Hardware
 from tuneline.training import memory
-from tuneline.training.memory import Shape
+from tuneline.training.forecast import Forecast
 from tuneline.training.plan import plan
+from tuneline.training.shape import Shape
 
 TOLERANCE = 1.25  # Only a need that exceeds the estimate's own error stops a run.
 # A GPU or another node's CPU cannot be timed from here. These are an A100's peak FLOP/s and a
@@ -72,17 +73,16 @@ def _flops(hardware: Hardware, precision: str, processes: int) -> float:
 
 
 def of_stage(
-    config: Config, train: Train, shape: Shape, work: Work, hardware: Hardware
+    config: Config, train: Train, shape: Shape, work: Work, forecast: Forecast, hardware: Hardware
 ) -> Estimate:
-    chosen = plan(shape, train, hardware, work.longest, work.step_tokens)
+    chosen = plan(shape, train, hardware, forecast, work.step_tokens)
     processes = hardware.processes(train)
-    pack = max(work.longest, min(chosen.micro_tokens, work.step_tokens // processes))
     peak = memory.estimate(
         shape,
         train,
         hardware,
         precision=chosen.precision,
-        micro_tokens=pack,
+        pack=forecast.largest(chosen.micro_tokens),
         checkpointing=chosen.checkpointing,
         longest=work.longest,
     )

@@ -13,9 +13,11 @@ from tuneline.models.base import Base
 from tuneline.models.load import empty_model, probe_model
 from tuneline.runs.hardware import Hardware
 from tuneline.training import allocator, memory, probe, record
+from tuneline.training.forecast import Forecast, Pack
 from tuneline.training.loss import Squash
 from tuneline.training.objective import Tuning
 from tuneline.training.plan import Plan, plan
+from tuneline.training.shape import Shape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -78,12 +80,13 @@ def settle(
 ) -> Choices:
     longest = max(data.longest for data in prepared.values())
     recorded = _for_the_run(config, base, hardware, longest, kept)
-    shape, precision = memory.Shape.of(empty_model(config, base)), recorded["precision"]
+    shape, precision = Shape.of(empty_model(config, base)), recorded["precision"]
 
     def planned(stage: Stage) -> Plan:
         data, train = prepared[stage.name], stage.train.model_copy(update={"precision": precision})
         tokens = train.batch_tokens or int(train.batch_size * data.train.lengths.mean())
-        fresh = plan(shape, train, hardware, data.longest, tokens, orders[stage.name].total_steps)
+        forecast = Forecast.of(data, train, shape, hardware)
+        fresh = plan(shape, train, hardware, forecast, tokens, orders[stage.name].total_steps)
         chosen = record.kept_plan(recorded, stage, fresh)
         # ZeRO-3 swaps weights in and out in hooks inside each layer, which no compiler follows.
         swapped = train.parallel == "zero3" and hardware.processes(train) > 1
@@ -96,7 +99,7 @@ def settle(
         config.train,
         hardware,
         precision=precision,
-        micro_tokens=largest.micro_tokens,
+        pack=Pack.of(largest.micro_tokens),
         checkpointing=largest.checkpointing,
     )
     return Choices(

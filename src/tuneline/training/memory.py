@@ -1,104 +1,24 @@
-"""How much memory and disk a run needs, from the model's shape alone."""
+"""How much memory and disk a run needs, from the model's shape and its largest pack."""
 
 import math
 from dataclasses import dataclass
 
-from torch import Tensor, nn
-
 from tuneline.config.schema import Config
 from tuneline.config.train import Train
-from tuneline.models.nf4 import Linear4bit
-from tuneline.models.skeleton import tables
 from tuneline.runs.hardware import Hardware
 from tuneline.training.batches import KEPT_WEIGHTS
-from tuneline.training.layers import layers as layers_of
+from tuneline.training.forecast import Pack
 from tuneline.training.loss import CHUNK_LOGITS
+from tuneline.training.shape import Shape
 
 MB = 2**20
 RUNTIME = 600 * MB  # Python, torch, transformers and a tokenizer, resident.
 CUDA_HOST = 2000 * MB  # What the CUDA libraries add to a process's host memory.
 CUDA_CONTEXT = 1000 * MB
-ALLOCATOR_SLACK = 1.15
+HEAP_SLACK = 1.15  # For the holes between a pass's tensors on the host.
+CUDA_SLACK = 1.04  # For the small tensors that the estimate does not count.
 NF4_BYTES = 1 / 2 + 4 / 64  # Half a byte a weight, and a scale for every 64.
 MOMENT_BYTES = {"adamw": 8, "paged_adamw_32bit": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2}
-
-# Tensors of its own width that autograd keeps for an activation written out of several operations.
-_KEPT_BY_ACTIVATION = {"NewGELUActivation": 4, "FastGELUActivation": 6, "QuickGELUActivation": 2}
-
-
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    trainable: int
-    quantized: int
-    active: int  # Parameters that multiply each token: no input embedding, no idle expert.
-    largest: int  # Elements of the largest tensor.
-    layers: int
-    layer_parameters: int  # Of the largest layer.
-    hidden: int
-    vocabulary: int
-    activations: int  # Numbers that the backward pass needs for one token, over all layers.
-    heads: int  # Over all layers.
-    drops_scores: bool  # With attention dropout, a CPU keeps the scores on the plain path.
-    seq2seq: bool = False
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "Shape":
-        """The shape of a model on any device, `meta` included."""
-        config = model.config.get_text_config()
-        sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
-        packed = [part for part in model.modules() if isinstance(part, Linear4bit)]
-        quantized = sum(part.in_features * part.out_features for part in packed)
-        table = next(filter(None, tables(model)), None)
-        matrix = table.weight if table else max(model.parameters(), key=Tensor.numel)
-        vocabulary, hidden = len(matrix), matrix.shape[-1]
-        layers = layers_of(model) or [model]
-        top_k = getattr(config, "num_experts_per_tok", None) or 1
-        matrices = [[*_matrices(layer, top_k)] for layer in layers]
-        dropped = ("attention_dropout", "attn_pdrop", "dropout_rate")
-        heads = (getattr(config, "num_attention_heads", None) or 0) * len(layers)
-        seq2seq = bool(getattr(model.config, "is_encoder_decoder", False))
-        stacks = 1 + seq2seq  # A token goes through the encoder or the decoder, not both.
-        products = sum(a * b for layer in matrices for a, b in layer) + vocabulary * hidden
-        return cls(
-            parameters=sum(size for size, _ in sizes) + quantized,
-            trainable=sum(size for size, trains in sizes if trains),
-            quantized=quantized,
-            active=products // stacks,
-            largest=max(size for size, _ in sizes),
-            layers=len(layers),
-            layer_parameters=max(sum(map(Tensor.numel, layer.parameters())) for layer in layers),
-            hidden=hidden,
-            vocabulary=vocabulary,
-            activations=sum(map(_activations, layers, matrices)) // stacks,
-            heads=heads // stacks,
-            drops_scores=any(getattr(config, name, 0) for name in dropped),
-            seq2seq=seq2seq,
-        )
-
-
-def _matrices(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
-    """The two widths of every matrix that one token goes through."""
-    found = []
-    for name, module in layer.named_modules():
-        if "lora_" in name:
-            continue  # An adapter keeps the input that its layer would have kept.
-        if isinstance(module, nn.Linear | Linear4bit):
-            found.append((module.in_features, module.out_features))
-        elif not isinstance(module, nn.Embedding | nn.Conv1d):
-            for weight in module.parameters(recurse=False):
-                if weight.ndim >= 2:  # Three axes: a stack of experts.
-                    found += [tuple(weight.shape[-2:])] * (top_k if weight.ndim == 3 else 1)
-    return found
-
-
-def _activations(layer: nn.Module, matrices: list[tuple[int, int]]) -> int:
-    widest = max(map(max, matrices), default=0)
-    kept = max(_KEPT_BY_ACTIVATION.get(type(part).__name__, 1) for part in layer.modules())
-    # Unlike the fused LayerNorm, an RMSNorm keeps its normalised input as well.
-    norms = [part for part in layer.modules() if type(part).__name__.endswith("RMSNorm")]
-    normalised = sum(weight.numel() for norm in norms for weight in norm.parameters())
-    return sum(map(sum, matrices)) + kept * widest + normalised
 
 
 @dataclass(frozen=True)
@@ -110,19 +30,136 @@ class Memory:
     checkpoint: int  # Bytes of one checkpoint on disk. A background save holds one more in memory.
 
 
-def _state(shape: Shape, train: Train, processes: int, width: int) -> float:
-    """Weights, gradients and moments that one process holds."""
-    masters_and_moments = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
-    gradients = 4 * shape.trainable
-    plain = shape.parameters - shape.quantized
-    working = width * (plain - (shape.trainable if width == 4 else 0))
-    if train.parallel == "ddp" or processes == 1:
-        return masters_and_moments + gradients + working
-    sharded = (masters_and_moments + gradients) / processes
-    if train.parallel == "zero2":
-        return sharded + width * plain
-    gathered = width * (2 * shape.layer_parameters + shape.vocabulary * shape.hidden)
-    return sharded + working / processes + 2 * gathered  # With their gradients.
+def checkpoint_bytes(shape: Shape, train: Train) -> int:
+    """The fp32 masters and Adam's moments, which for embeddings always have 32 bits."""
+    moments = MOMENT_BYTES[train.optimizer]
+    return shape.trainable * (4 + moments) + shape.embedding_parameters * (8 - moments)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The bytes that one process needs for each part of a training step."""
+
+    shape: Shape
+    train: Train
+    device: str
+    processes: int
+    width: int  # Bytes of one number in the computation.
+    pack: Pack
+    checkpointing: bool
+    longest: int
+
+    @property
+    def engine(self) -> str:
+        return self.train.parallel if self.processes > 1 else "single"
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.engine == "ddp" else self.processes
+
+    @property
+    def gathers_layers(self) -> bool:
+        return self.engine in ("fsdp", "zero3")
+
+    def state(self) -> float:
+        """Weights and optimizer, which are held between steps."""
+        shape = self.shape
+        working = self.width * (shape.parameters - shape.quantized)
+        if self.width == 4 and self.engine != "zero2":
+            working -= 4 * shape.trainable  # The masters serve.
+        working_share = working / self.shards if self.gathers_layers else working
+        stored = checkpoint_bytes(shape, self.train) / self.shards
+        return stored + working_share + NF4_BYTES * shape.quantized
+
+    def gradients(self) -> float:
+        return 4 * self.shape.trainable / self.shards
+
+    def activations(self) -> float:
+        """What all layers keep for the backward pass, if none is computed again."""
+        shape = self.shape
+        per_token = shape.activations * self.width
+        flash = self.device == "cuda" and not shape.drops_scores
+        if self.train.tuned and not (flash or shape.seq2seq):
+            per_token += shape.heads * min(self.longest, KEPT_WEIGHTS) * self.width
+        elif self.device != "cuda" and shape.drops_scores:
+            per_token += shape.heads * self.longest * 3 * 4  # Scores, dropout mask, their product.
+        return self.pack.tokens * per_token
+
+    def kept(self) -> float:
+        """What is kept at the end of the forward pass."""
+        if self.checkpointing:
+            return self.pack.tokens * self.shape.layers * self.shape.hidden * self.width
+        return self.activations()
+
+    def recomputed(self) -> float:
+        return self.checkpointing * self.activations() / self.shape.layers
+
+    def largest_gradient(self) -> float:
+        return self.width * min(self.shape.largest, self.shape.trainable)
+
+    def copied_keys(self) -> float:
+        """One layer's keys and values for every example that shares them, and their gradients."""
+        return self.pack.keys * self.shape.key_width * 4 * self.width
+
+
+def _on_host(step: _Step) -> float:
+    """The peak on a CPU or an Apple GPU, where freed memory is kept and so all parts add up."""
+    shape, pack, tuned = step.shape, step.pack, step.train.tuned
+    chunk = max(CHUNK_LOGITS[step.device], 128 * shape.vocabulary)
+    # A CPU takes the softmax of a chunk in slices, in place. Validation's chunks come on top.
+    per_logit = step.width + 3 if tuned and step.device == "cpu" else 3 * 4
+    logits = per_logit * min(pack.tokens * shape.vocabulary, chunk if tuned else math.inf)
+    # The head's gradient waits for the embedding's before both are added to the sum.
+    passing = step.kept() + step.recomputed() + logits + 2 * step.largest_gradient()
+    gathered = step.width * (2 * shape.layer_parameters + shape.vocabulary * shape.hidden)
+    held = step.state() + step.gradients() + step.gathers_layers * 2 * gathered
+    return held + HEAP_SLACK * (passing + step.copied_keys())
+
+
+def _loss_on_cuda(step: _Step) -> float:
+    """The logits and their copies, and the hidden states that go into the head."""
+    shape, pack, width = step.shape, step.pack, step.width
+    if not step.train.tuned:
+        return shape.vocabulary * (width * pack.tokens + (width + 12) * pack.targets)
+    most = max(128, CHUNK_LOGITS["cuda"] // shape.vocabulary)
+    # Each logit exists as it came, in fp32, as a probability, and as this and the last gradient.
+    per_logit = 3 * width + 8 if width == 2 else 3 * 4
+    logits = per_logit * shape.vocabulary * min(pack.targets, most)
+    return logits + shape.hidden * ((4 + width) * pack.tokens + 3 * width * pack.targets)
+
+
+def _layer_backward_on_cuda(step: _Step) -> float:
+    """What one layer's backward pass needs, beside the activations that were kept for it."""
+    shape, pack = step.shape, step.pack
+    feed_forward = 2 * step.width * shape.widest * pack.tokens
+    # Flash attention takes the keys' gradient for each query head, and the queries' in fp32.
+    expanded = (shape.key_width < shape.query_width) * 2 * step.width * pack.keys
+    scratch = shape.query_width * (expanded + 4 * (pack.tokens + 128 * pack.examples))
+    return step.recomputed() + max(feed_forward, step.copied_keys() + scratch)
+
+
+def _on_cuda(step: _Step) -> float:
+    """The most that is held at the loss, in the backward pass of a layer, or after the last."""
+    shape, width = step.shape, step.width
+    trains_all = shape.trainable > shape.parameters / 2
+    head = trains_all * step.largest_gradient()
+    # One process and FSDP make the step's gradients in its first backward pass, as activations go.
+    gradients_exist = step.pack.passes > 1 or step.engine not in ("single", "fsdp")
+    after_forward = step.kept() + gradients_exist * step.gradients()
+    at_loss = after_forward + head + _loss_on_cuda(step)
+    in_layer = max(after_forward, step.gradients()) + head + _layer_backward_on_cuda(step)
+    at_end = step.gradients() + 3 * head  # A tied head's gradient, the embedding's, and their sum.
+    if step.shards == 1:
+        in_layer += (not gradients_exist) * 2 * head  # It is already summed in fp32.
+        return step.state() + max(at_loss, in_layer, at_end)
+    # Gradients are sent from an fp32 copy, which lives until the next layer's has been made.
+    layer, outer = shape.layer_parameters, shape.outer_parameters
+    in_layer += trains_all * (width + 2 * 4) * layer
+    at_end = step.gradients() + trains_all * ((width + 4) * outer + 4 * layer)
+    if step.gathers_layers:  # The outer weights stay gathered. So do this layer's and the next's.
+        at_loss, in_layer = (size + width * (outer + 2 * layer) for size in (at_loss, in_layer))
+        at_end = max(at_end, width * outer) + width * outer
+    return step.state() + max(at_loss, in_layer, at_end)
 
 
 def estimate(
@@ -131,40 +168,21 @@ def estimate(
     hardware: Hardware,
     *,
     precision: str,
-    micro_tokens: int,
+    pack: Pack,
     checkpointing: bool,
     longest: int = 0,
 ) -> Memory:
-    """The peak of a step made of packs of `micro_tokens`, whose longest example is `longest`."""
-    width = 2 if precision == "bf16" else 4
-    processes = hardware.processes(train)
-    per_token: float = shape.activations * width
-    flash = hardware.device == "cuda" and not shape.drops_scores
-    if train.tuned and not (flash or shape.seq2seq):
-        per_token += shape.heads * min(longest, KEPT_WEIGHTS) * width
-    elif hardware.device != "cuda" and shape.drops_scores:
-        per_token += shape.heads * longest * 3 * 4  # Scores, dropout mask, their product.
-    if checkpointing:
-        per_token = per_token / shape.layers + shape.layers * shape.hidden * width
-    chunk = max(CHUNK_LOGITS[hardware.device], 128 * shape.vocabulary)
-    # A CPU takes the softmax of a chunk in slices, in place. Validation's chunks come on top.
-    per_logit = width + 3 if train.tuned and hardware.device == "cpu" else 3 * 4
-    logits = per_logit * min(micro_tokens * shape.vocabulary, chunk if train.tuned else math.inf)
-    # The head's gradient waits for the embedding's before both are added to the sum.
-    new_gradient = 2 * width * min(shape.largest, shape.trainable)
-    passing = ALLOCATOR_SLACK * (micro_tokens * per_token + logits + new_gradient)
-    held = _state(shape, train, processes, width) + NF4_BYTES * shape.quantized + passing
-    checkpoint = shape.trainable * (4 + MOMENT_BYTES[train.optimizer])
+    """The peak of a step whose largest pass is `pack`, and whose longest example is `longest`."""
+    width, processes = 2 if precision == "bf16" else 4, hardware.processes(train)
+    step = _Step(shape, train, hardware.device, processes, width, pack, checkpointing, longest)
+    checkpoint = checkpoint_bytes(shape, train)
     if hardware.device != "cuda":
-        return Memory(int(RUNTIME + held), int(RUNTIME + held), checkpoint)
-    if train.parallel in ("fsdp", "zero3") and processes > 1:
-        loading = 4 * shape.largest
-    else:
-        loading = 4 * shape.trainable + width * (
-            shape.parameters - shape.trainable - shape.quantized
-        )
+        peak = int(RUNTIME + _on_host(step))
+        return Memory(peak, peak, checkpoint)
+    frozen = shape.parameters - shape.trainable - shape.quantized
+    loading = 4 * shape.largest if step.gathers_layers else 4 * shape.trainable + width * frozen
     host = RUNTIME + CUDA_HOST + loading + NF4_BYTES * shape.quantized
-    return Memory(int(CUDA_CONTEXT + held), int(host), checkpoint)
+    return Memory(int(CUDA_CONTEXT + CUDA_SLACK * _on_cuda(step)), int(host), checkpoint)
 
 
 def saves_in_background(config: Config, peak: Memory, hardware: Hardware) -> bool:

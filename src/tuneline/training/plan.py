@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from tuneline.config.train import Train
 from tuneline.runs.hardware import Hardware
-from tuneline.training.memory import RUNTIME, Shape, estimate
+from tuneline.training.forecast import Forecast
+from tuneline.training.memory import RUNTIME, estimate
+from tuneline.training.shape import Shape
 
 SMALLEST_PACK = 64
 # Larger packs than these cost much memory for little speed.
@@ -44,12 +46,12 @@ def plan(
     shape: Shape,
     train: Train,
     hardware: Hardware,
-    longest: int,
+    forecast: Forecast,
     step_tokens: int,
     steps: int = 0,
 ) -> Plan:
     """The largest useful pack that fits; with checkpointing only if a fair pack needs it."""
-    precision = hardware.precision(train)
+    precision, longest = hardware.precision(train), forecast.longest
 
     def fits(tokens: int, checkpointing: bool) -> bool:
         needed = estimate(
@@ -57,7 +59,7 @@ def plan(
             train,
             hardware,
             precision=precision,
-            micro_tokens=max(tokens, longest),
+            pack=typical.scaled(max(tokens, longest)),
             checkpointing=checkpointing,
             longest=longest,
         )
@@ -75,6 +77,7 @@ def plan(
         fair = min(tokens, 2048 if hardware.device == "cuda" else 256)
     else:
         tokens = fair = train.micro_tokens
+    typical = forecast.largest(tokens)  # A step outside the sample may fill a pack to the limit.
     checkpointing = train.activation_checkpointing
     if checkpointing == "auto":
         checkpointing = not fits(fair, False)
