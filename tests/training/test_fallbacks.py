@@ -6,13 +6,15 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import nop
+from torch._dynamo.backends.common import aot_autograd
 
 from tests.ranks import on_ranks
 from tests.training.rank_faults import quick_compiler
 from tests.training.test_loop import column, record, run
 from tuneline import TunelineError, load_config
 from tuneline.runs.folder import RunFolder
-from tuneline.training import allocator, ranks, worker
+from tuneline.training import allocator, compiling, ranks, worker
 from tuneline.training.batches import Batch
 from tuneline.training.engines.local import Local
 from tuneline.training.loop import Loop
@@ -176,6 +178,19 @@ def test_one_process_continues_when_a_later_compilation_fails(
     assert fallbacks(folder) == [
         "Not compiling in stage chat: it failed with OSError: Stale file handle."
     ]
+
+
+def test_a_backward_pass_that_cannot_compile_is_found_in_time_to_run_eagerly(monkeypatch):
+    def refuse(graph, inputs):
+        raise OSError("No space left on device")
+
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=refuse)
+    monkeypatch.setattr(torch, "compile", lambda f, **_: torch._dynamo.optimize(backend)(f))
+    compiling._configure()
+    values, failures = torch.ones(3, requires_grad=True), []
+    compiling._compiled(lambda x: (x * x).sum(), failures)(values).backward()
+    assert values.grad.tolist() == [2, 2, 2]
+    assert failures == ["it failed with OSError: No space left on device"]
 
 
 def train_where_rank_1_has_no_compiler(configs, cache):
