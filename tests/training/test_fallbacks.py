@@ -194,11 +194,13 @@ def test_a_backward_pass_that_cannot_compile_is_found_in_time_to_run_eagerly(mon
 
 
 def train_where_rank_1_has_no_compiler(configs, cache):
+    # Fixed shapes trace much faster, and g++ would take rank 0 a minute.
+    own, backend = torch.compile, "inductor" if ranks.rank() == 1 else quick_compiler
+    torch.compile = lambda function, **_: own(function, backend=backend, dynamic=False)
     if ranks.rank() == 1:
-        os.environ.update(CXX="/absent/g++", TORCHINDUCTOR_CACHE_DIR=cache)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         torch._inductor.config.cpp.cxx = ("/absent/g++",)
-    else:  # Its success is all that matters, and g++ would take a minute.
-        torch.compile = partial(torch.compile, backend=quick_compiler)
+        torch._inductor.config.compile_threads = 1
     for config in configs:
         worker.train(config, RunFolder(config.folder), lambda: None)
 
