@@ -134,11 +134,7 @@ def _explained(error: Exception, run: RunFolder) -> Exception:
             "Free some space, and run the same command to continue.",
             id="no-space-left",
         )
-    return (
-        allocator.too_little_memory("cuda" in str(error).lower())
-        if allocator.out_of_memory(error)
-        else error
-    )
+    return allocator.explained(error) if allocator.out_of_memory(error) else error
 
 
 @contextmanager
