@@ -14,6 +14,7 @@ which the estimate allows for separately, and loses some memory to fragmentation
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -54,6 +55,8 @@ CASES = {
     "1b-ddp": ("1b", False, 8, "ddp"),
     "1b-lora": ("1b", True, 1, "ddp"),
     "8b": ("8b", False, 8, "fsdp"),
+    "8b-zero2": ("8b", False, 8, "zero2"),
+    "8b-zero3": ("8b", False, 8, "zero3"),
     "8b-lora": ("8b", True, 1, "ddp"),
     "70b": ("70b", False, 64, "fsdp"),
     "70b-lora": ("70b", True, 8, "fsdp"),
@@ -111,6 +114,7 @@ class SilentDdp(ddp.DistributedDataParallel):
 def trace(config: Config, hardware: Hardware) -> dict[str, Any]:
     """Do what a rank does, with the tuned parts that the probe finds for a Llama."""
     if (ranks := hardware.processes(config.train)) > 1:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     base, (stage,) = open_base(config), config.stages_to_train()
     data = base.prepare(stage)
@@ -122,6 +126,10 @@ def trace(config: Config, hardware: Hardware) -> dict[str, Any]:
     )
     plan, device, passes = chosen.plans[stage.name], torch.device("cuda", 0), []
     load._value, ddp.DistributedDataParallel = unwritten, SilentDdp
+    if config.train.parallel == "zero3":  # It compares values between ranks, and there are none.
+        from deepspeed.runtime.zero import partitioned_param_coordinator
+
+        partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda values: None
     torch.cuda.set_per_process_memory_fraction(100.0)  # To report a peak that would not fit.
     with ShapesOnly():
         engine = build_engine(Setup(config, base, device, chosen.dtype, chosen.tuning))

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tests.simulated_cuda.kernels import backward_scratch
 
 aten = torch.ops.aten
-# These only make or rearrange tensors, and touch no values.
-_RUN_AS_THEY_ARE = ("empty", "_unsafe_view", "set_", "resize_", "record_stream", "squeeze_", "t_")
+# Like views, these make or rearrange tensors and touch no values.
+_TOUCH_NO_VALUES = ("empty", "new_empty", "_unsafe_view", "set_", "resize_", "squeeze_", "t_")
 _CUDA = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 
 
@@ -26,31 +26,30 @@ def _like(tensor: Tensor, device: Any) -> Tensor:
 
 
 def _signature(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
     return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else value
+
+
+def _on_cuda(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_on_cuda, value))
+    device = value.device if isinstance(value, Tensor) else value
+    return isinstance(device, torch.device) and device.type == "cuda"
 
 
 class ShapesOnly(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._shapes: dict[Any, Any] = {}  # Every layer asks the same questions.
+        self._shapes: dict[Any, Any] = {}  # Every layer has the same ones.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # It comes back as an operator on the local shards.
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        values = tree_flatten((args, kwargs))[0]
-        devices = [value.device if isinstance(value, Tensor) else value for value in values]
-        on_cuda = any(
-            isinstance(device, torch.device) and device.type == "cuda" for device in devices
-        )
-        subclassed = any(kind is not torch.nn.Parameter and kind is not Tensor for kind in types)
-        if (
-            not on_cuda
-            or subclassed
-            or op.is_view
-            or name.startswith("empty")
-            or name in _RUN_AS_THEY_ARE
-        ):
+        harmless = op.is_view or name.removesuffix("_strided") in _TOUCH_NO_VALUES
+        fake = not {*types} <= {Tensor, torch.nn.Parameter}  # DTensor works out shapes with these.
+        if harmless or fake or not _on_cuda((*args, *kwargs.values())):
             return op(*args, **kwargs)
         if op.namespace == "c10d":
             if "gather" in name or "scatter" in name:  # A fake process group would copy values.
@@ -59,24 +58,24 @@ class ShapesOnly(TorchDispatchMode):
         if op.namespace != "aten":  # An operator written in Python, whose temporaries count too.
             with self:
                 return op.redispatch(_CUDA, *args, **kwargs)
-        return self._results(op, args, kwargs, values)
+        return self._results(op, args, kwargs)
 
-    def _results(self, op: Any, args: Any, kwargs: Any, values: list[Any]) -> Any:
+    def _results(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op._schema.is_mutable:
             return kwargs.get("out", args[0]) if op._schema.returns else None
         if op is aten._local_scalar_dense.default:
-            return args[0].new_ones((), device="cpu").item()
+            return torch.ones((), dtype=args[0].dtype).item()
         if op is aten._flash_attention_backward.default:
             q, k, v, query_ends = *args[1:4], args[6]
             results = tuple(map(torch.empty_like, (q, k, v)))
             backward_scratch(q, k, len(query_ends) - 1)
             return results
-        device = torch.device(kwargs.get("device") or "cuda")
-        key = (op, *kwargs, *map(_signature, values))
+        key = (op, _signature(args), _signature([*kwargs.items()]))
         if key not in self._shapes:
-            args, kwargs = tree_map_only(Tensor, partial(_like, device="meta"), (args, kwargs))
-            self._shapes[key] = op(
-                *args, **kwargs | ({"device": "meta"} if "device" in kwargs else {})
-            )
-        results = tree_map_only(Tensor, partial(_like, device=device), self._shapes[key])
-        return results.fill_(1) if device.type == "cpu" else results
+            meta = tree_map_only(Tensor, partial(_like, device="meta"), args)
+            where = {"device": "meta"} if "device" in kwargs else {}
+            self._shapes[key] = op(*meta, **kwargs | where)
+        shapes, device = self._shapes[key], torch.device(kwargs.get("device") or "cuda")
+        if not isinstance(shapes, Tensor):
+            return tree_map_only(Tensor, partial(_like, device=device), shapes)
+        return _like(shapes, device).fill_(1) if device.type == "cpu" else _like(shapes, device)

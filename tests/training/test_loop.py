@@ -292,6 +292,7 @@ def test_compiled_layers_follow_eager_ones_and_resume_exactly(
 ):
     tiny.save_model(tmp_path / "gpt2", "gpt2")
     settings = {"steps": 3, "micro_tokens": 90, "device": device, "deterministic": True}
+    settings["processes"] = 1
     path = write_config(model=model, train=settings | {"precision": "auto"})
     torch._dynamo.reset()
     counts = torch._dynamo.utils.counters["stats"]

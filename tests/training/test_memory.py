@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tuneline.config.train import Train
 from tuneline.runs.hardware import Hardware
 from tuneline.training.forecast import Pack
-from tuneline.training.memory import estimate
+from tuneline.training.memory import CUDA_SLACK, estimate
 from tuneline.training.shape import Shape
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4}
@@ -55,6 +55,7 @@ def test_state_follows_the_published_bytes_a_parameter_of_each_zero_stage():
         options = {"precision": "bf16", "pack": Pack.of(64), "checkpointing": True}
         return (
             estimate(shape, Train(parallel=parallel), EIGHT_GPUS, **options).device
+            / CUDA_SLACK
             / shape.parameters
         )
 

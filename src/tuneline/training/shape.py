@@ -114,4 +114,8 @@ def _activations(layer: nn.Module, matrices: list[tuple[int, int]]) -> int:
     # With dropout, each adapter keeps an input of its own and a mask of half that size.
     adapted = [part for part in layer.modules() if hasattr(part, "lora_dropout")]
     dropped = sum(a.in_features for a in adapted if isinstance(a.lora_dropout[ADAPTER], nn.Dropout))
-    return sum(map(sum, matrices)) + kept * widest + normalised + dropped
+    # A frozen layer without an adapter does not need its input. Only a wide one is worth counting.
+    plain = [part for name, part in layer.named_modules() if not name.endswith("base_layer")]
+    frozen = [part for part in plain if type(part) is nn.Linear and not part.weight.requires_grad]
+    unneeded = sum(part.in_features for part in frozen if part.in_features > part.out_features)
+    return sum(map(sum, matrices)) + kept * widest + normalised + dropped - unneeded

@@ -17,14 +17,14 @@ from tuneline.training.engines.engine import Engine
 VALIDATION_ROUND = 32  # Examples for each rank between two looks at the stop request.
 
 
-class Pack(NamedTuple):
+class Pass(NamedTuple):
     """The size of one forward pass."""
 
     tokens: int
     examples: int
 
     @classmethod
-    def of(cls, batch: Batch, examples: int) -> "Pack":
+    def of(cls, batch: Batch, examples: int) -> "Pass":
         ids = (tensor for name, tensor in batch.inputs.items() if name.endswith("input_ids"))
         return cls(sum(tensor.numel() for tensor in ids), examples)
 
@@ -36,10 +36,10 @@ class Work:
     examples: Sequence[Example]
     limit: int
     batches: list[Batch]
-    packs: list[Pack]
+    packs: list[Pass]
     tokens: int
     targets: int
-    current: Pack | None = None  # The pass that was begun last.
+    current: Pass | None = None  # The pass that was begun last.
 
     @property
     def largest_pack(self) -> int:
@@ -57,7 +57,7 @@ class Work:
 def divide(
     engine: Engine, examples: Sequence[Example], limit: int, device: torch.device | None
 ) -> Work:
-    """Pack this rank's share of the examples, and move the packs to `device` if there is one.
+    """Pass this rank's share of the examples, and move the packs to `device` if there is one.
 
     Every rank gets as many passes as the busiest, because sharded engines work in lockstep.
     """
@@ -67,11 +67,11 @@ def divide(
     ]
     groups = shares[ranks.rank()]
     mine = [objective.batch(group) for group in groups]
-    packs = [Pack.of(batch, len(group)) for batch, group in zip(mine, groups, strict=True)]
+    packs = [Pass.of(batch, len(group)) for batch, group in zip(mine, groups, strict=True)]
     if missing := max(map(len, shares)) - len(mine):
         filler = replace(objective.batch([min(examples, key=packing.size)]), weight=0.0)
         mine += [filler] * missing
-        packs += [Pack.of(filler, 1)] * missing
+        packs += [Pass.of(filler, 1)] * missing
     return Work(
         examples,
         limit,
