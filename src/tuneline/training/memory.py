@@ -152,14 +152,16 @@ def _on_cuda(step: _Step) -> float:
     if step.shards == 1:
         in_layer += (not gradients_exist) * 2 * head  # It is already summed in fp32.
         return step.state() + max(at_loss, in_layer, at_end)
+    if step.engine == "zero2":  # It sends a tensor at a time, from an fp32 copy.
+        sending = after_forward + trains_all * (2 * width + 4) * shape.largest
+        return step.state() + max(at_loss, in_layer, sending)
     # Gradients are sent from an fp32 copy, which lives while the next layer makes its own.
     layer, outer = shape.layer_parameters, shape.outer_parameters
     in_layer += trains_all * (width + 4) * layer
     at_end += trains_all * 4 * layer
-    if step.gathers_layers:
-        # The outer weights stay gathered. A layer's arrive in a buffer, as do the next layer's.
-        at_loss, in_layer = (size + width * (outer + 3 * layer) for size in (at_loss, in_layer))
-        at_end = max(at_end, width * outer) + width * outer
+    # The outer weights stay gathered. A layer's are held twice while the next layer's arrive.
+    at_loss, in_layer = (size + width * (outer + 3 * layer) for size in (at_loss, in_layer))
+    at_end = max(at_end, width * outer) + width * outer
     sending_outer = step.gradients() + trains_all * (width + 4) * outer
     return step.state() + max(at_loss, in_layer, at_end, sending_outer)
 
