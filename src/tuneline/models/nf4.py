@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from tuneline.errors import missing_extra
 from tuneline.models.rounding import product_onto
 from tuneline.models.stored import Recipe
-from tuneline.runs import cuda_probe, gpus
+from tuneline.runs import gpus
 
 BLOCK = 64  # Weights that share one scale.
 
@@ -20,7 +20,7 @@ BLOCK = 64  # Weights that share one scale.
 def _pack(weight: Tensor, device: str) -> tuple[Tensor, Tensor]:
     from bitsandbytes.functional import quantize_4bit
 
-    on_gpu = device in ("auto", "cuda") and not gpus.obstacle(gpus.Support(**cuda_probe.probe()))
+    on_gpu = device in ("auto", "cuda") and not gpus.obstacle_here()
     weight = weight.to("cuda" if on_gpu else "cpu", torch.float32).contiguous()
     packed, state = quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4")
     return packed.cpu(), state.absmax.cpu()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuneline.errors import Finding
+from tuneline.runs import cuda_probe
 
 OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
 LAST_WITH_CU126 = "2.14.1"  # Later releases of torch have no build for CUDA 12.
@@ -146,6 +147,11 @@ def obstacle(torch: Support, index: int = 0) -> Obstacle | None:
         "Check that `nvidia-smi` works there, and that CUDA_VISIBLE_DEVICES names GPUs that it "
         "lists. A container needs `--nv` (Apptainer) or `--gpus all` (Docker).",
     )
+
+
+def obstacle_here(index: int = 0) -> Obstacle | None:
+    """`obstacle` for this interpreter's own PyTorch, which it imports."""
+    return obstacle(Support(**cuda_probe.probe()), index)
 
 
 def unusable(found: Obstacle, key: str, cpu_setting: str, *, refuse: bool) -> Finding:

@@ -7,7 +7,7 @@ import torch
 
 from tuneline.config.train import Train
 from tuneline.errors import Finding, Refused
-from tuneline.runs import cuda_probe, gpus
+from tuneline.runs import gpus
 from tuneline.runs.hardware import Hardware
 from tuneline.training import allocator
 
@@ -27,19 +27,15 @@ def threads() -> int:
     return int(asked) if asked.isdigit() and int(asked) else usable_cpus()
 
 
-def _cuda_obstacle(index: int = 0) -> gpus.Obstacle | None:
-    return gpus.obstacle(gpus.Support(**cuda_probe.probe()), index)
-
-
 def available(device: str) -> bool:
     if device == "cuda":
-        return _cuda_obstacle() is None
+        return gpus.obstacle_here() is None
     return device != "mps" or torch.mps.is_available()
 
 
 def gpu_findings(train: Train, index: int = 0) -> list[Finding]:
     """Report GPUs that PyTorch cannot use: an error if they were given or asked for by name."""
-    if train.device not in ("auto", "cuda") or not (obstacle := _cuda_obstacle(index)):
+    if train.device not in ("auto", "cuda") or not (obstacle := gpus.obstacle_here(index)):
         return []
     if not (gpus.given() or gpus.visible()):
         return []
